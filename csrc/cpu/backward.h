@@ -1,0 +1,137 @@
+// The gradients of HSIC. For either input, dHSIC/dK is scale times the other's centred Gram matrix.
+//
+// An input is "paired" if it has a member for each output. A tile of each input then serves both
+// gradients. Otherwise it is "pooled": each of its members takes part in every output, so the
+// other input's matrices are summed first, weighted by the incoming gradient.
+#pragma once
+
+#include "pullback.h"
+#include "source.h"
+
+namespace hsic {
+
+template <class T>
+class Backward {
+ public:
+  Backward(const Problem& problem, const double* incoming, const Gradient (&gradients)[2])
+      : problem_(problem),
+        grid_(grid_of(problem)),
+        incoming_(incoming),
+        gradients_{gradients[0], gradients[1]},
+        sources_{{problem, 0, true}, {problem, 1, true}},
+        sinks_{{problem.inputs[0], gradients[0]}, {problem.inputs[1], gradients[1]}} {}
+
+  void run() {
+    Gradient paired[2] = {};
+    for (int side = 0; side < 2; ++side) {
+      if (!problem_.averaged(side) && problem_.inputs[side].count == problem_.outputs()) {
+        paired[side] = gradients_[side];
+      } else if (gradients_[side].wanted()) {
+        pull_pooled(side);
+      }
+    }
+    if (paired[0].wanted() || paired[1].wanted()) pull_paired(paired);
+  }
+
+ private:
+  struct Worker {
+    Worker(const Problem& problem, const Gradient (&gradients)[2], Grid grid)
+        : readers{{problem.inputs[0], grid}, {problem.inputs[1], grid}},
+          pullbacks{{problem.inputs[0], gradients[0], grid},
+                    {problem.inputs[1], gradients[1], grid}},
+          wanted{gradients[0].wanted(), gradients[1].wanted()} {}
+
+    Reader<T> readers[2];
+    Pullback<T> pullbacks[2];
+    bool wanted[2];
+  };
+
+  Crew crew_for(Index members, const Gradient (&gradients)[2]) const {
+    Index bytes = 0;
+    for (int side = 0; side < 2; ++side) {
+      bytes += Pairs<T>::bytes(problem_.inputs[side], grid_);
+      if (gradients[side].wanted()) bytes += Pullback<T>::bytes(problem_.inputs[side], grid_);
+    }
+    return {team_of(problem_), members, grid_.block_tiles(), bytes};
+  }
+
+  void pull_paired(const Gradient (&gradients)[2]) {
+    const Crew crew = crew_for(problem_.outputs(), gradients);
+    std::vector<Worker> workers = crew.hire<Worker>(problem_, gradients, grid_);
+    grid_.each_block([&](const Block& block) {
+      const Stored<T> stored[2] = {sources_[0].matrices(block), sources_[1].matrices(block)};
+      crew.each([&](Index w, Index output) {
+        const double* offsets[2] = {problem_.offsets_of(output, 0), problem_.offsets_of(output, 1)};
+        pull(workers[w], block, output, stored, offsets, incoming_[output], crew.inner());
+      });
+    });
+  }
+
+  void pull_pooled(int side) {
+    const int other = 1 - side;
+    const Index members = problem_.inputs[side].count;
+    // The weights are at most 1, so that their sum stays in range in float32.
+    std::vector<double> weights(incoming_, incoming_ + problem_.outputs()), offsets(grid_.n);
+    double largest = std::numeric_limits<double>::min();
+    for (double weight : weights) largest = std::max(largest, std::abs(weight));
+    for (Index output = 0; output < problem_.outputs(); ++output) {
+      weights[output] /= largest;
+      const double* own = problem_.offsets_of(output, other);
+      for (Index i = 0; i < grid_.n; ++i) offsets[i] += weights[output] * own[i];
+    }
+    Mixer<T> mixer(problem_.inputs[other], grid_, team_of(problem_), std::move(weights));
+    const Buffer<T> mixed(grid_.block_tiles() * kTileSize);
+
+    Gradient gradients[2] = {};
+    gradients[side] = gradients_[side];
+    const Crew crew = crew_for(members, gradients);
+    std::vector<Worker> workers = crew.hire<Worker>(problem_, gradients, grid_);
+    grid_.each_block([&](const Block& block) {
+      mixer.mix(block, sources_[other].members(block), offsets.data(), mixed.data());
+      Stored<T> stored[2];
+      stored[side] = sources_[side].members(block);
+      stored[other] = {Stored<T>::values, mixed.data()};
+      crew.each([&](Index w, Index member) {
+        pull(workers[w], block, member, stored, {}, largest / members, crew.inner());
+      });
+    });
+  }
+
+  // One block of one member. A matrix without offsets is centred already.
+  void pull(Worker& worker, const Block& block, Index member, const Stored<T> (&stored)[2],
+            const double* const (&offsets)[2], double incoming, Team team) {
+    for (int side = 0; side < 2; ++side)
+      worker.readers[side].seek(member, block, stored[side], team, worker.wanted[1 - side]);
+    team.each(block.tiles(), [&](Index t) {
+      const Tile tile = block.tile(t);
+      TileBuffer<T> scratch[2], values[2], slopes[2];
+      const T* pairs[2];
+      for (int side = 0; side < 2; ++side) {
+        const bool own = worker.wanted[side], others = worker.wanted[1 - side];
+        pairs[side] = worker.readers[side].read(tile, own ? scratch[side].data : values[side].data,
+                                                others ? values[side].data : nullptr,
+                                                own ? slopes[side].data : nullptr);
+      }
+      for (int side = 0; side < 2; ++side) {
+        if (!worker.wanted[side]) continue;
+        T* const g = values[1 - side].data;
+        if (offsets[1 - side]) centre(tile, g, offsets[1 - side], g);
+        if (!problem_.estimator.diagonal) clear_diagonal(tile, g);
+        worker.pullbacks[side].add(block, tile, g, pairs[side], slopes[side].data);
+      }
+    });
+    for (int side = 0; side < 2; ++side)
+      if (worker.wanted[side])
+        worker.pullbacks[side].apply(block, worker.readers[side].frame(), member,
+                                     incoming * problem_.estimator.scale, sinks_[side], team);
+  }
+
+  const Problem& problem_;
+  Grid grid_;
+  const double* incoming_;
+  Gradient gradients_[2];
+  Source<T> sources_[2];
+  Sink<T> sinks_[2];
+};
+
+}  // namespace hsic

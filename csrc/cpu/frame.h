@@ -1,0 +1,117 @@
+// The rows of one member, seen from a typical row and in units near the bandwidth.
+//
+// |a|² + |b|² - 2 a·b keeps its digits only if a and b are not much longer than a - b, so a centre
+// is taken off first. It is a median of nine rows, not the mean: that needs no pass over the data,
+// a few wild rows cannot drag it away, and constant columns come out as exact zeros. The unit is a
+// power of two, which changes no digit and keeps squares from overflowing or vanishing.
+#pragma once
+
+#include <cmath>
+
+#include "buffer.h"
+#include "tiles.h"
+
+namespace hsic {
+
+template <class V>
+HSIC_INLINE V median_of_three(V a, V b, V c) {
+  return at_least(at_most(a, b), at_most(at_least(a, b), c));
+}
+
+// The median of three medians of three, of get(0) to get(8).
+template <class F>
+HSIC_INLINE auto ninther(F get) {
+  const auto third = [&](int i) { return median_of_three(get(i), get(i + 3), get(i + 6)); };
+  return median_of_three(third(0), third(1), third(2));
+}
+
+template <class T>
+class Frame {
+ public:
+  // A coordinate is cut off here, where every kernel has long since vanished, so that no sum of
+  // squares overflows. Two rows that are both cut off look close, and get measured directly.
+  static constexpr T kFar = T(kSingle<T> ? 0x1p48 : 0x1p480);
+
+  Frame(const Input& input, bool centred)
+      : input_(input), centred_(centred), centre_(round_up(input.d, kLanes<T>)) {}
+
+  void select(Index member) {
+    data_ = input_.rows<T>(member);
+    sigma_ = input_.bandwidth(member);
+    if (sigma_ > 0 && std::isfinite(sigma_)) {
+      constexpr int kRange = 1 - std::numeric_limits<T>::min_exponent;
+      sigma_ = std::max(sigma_, double(std::numeric_limits<T>::min()));
+      scale_ = std::ldexp(T(1), -std::min(std::ilogb(sigma_), kRange));
+    } else {
+      sigma_ = NAN;
+      scale_ = 1;
+    }
+    for (Index k = 0; k < d(); k += kLanes<T>) {
+      Vec<T> centre{};
+      if (centred_) centre = ninther([&](int i) { return load_some(sample(i) + k, d() - k); });
+      store(&centre_[k], centre * 0 == 0 ? centre : Vec<T>{});
+    }
+  }
+
+  Index n() const { return input_.n; }
+  Index d() const { return input_.d; }
+  bool linear() const { return input_.kernel == Kernel::linear; }
+  const T* row(Index i) const { return data_ + i * input_.row_stride; }
+  double sigma() const { return sigma_; }
+  T scale() const { return scale_; }
+  // Turns a squared distance in this frame into s = |a - b|² / sigma². At most 1.
+  double to_s() const { return 1 / (sigma_ * scale_) / (sigma_ * scale_); }
+
+  // Takes the numbers that start at column k of a row into the frame. Loops copy it, so that its
+  // parts stay in registers.
+  struct Map {
+    Vec<T> centre, scale, limit;
+
+    HSIC_INLINE Vec<T> operator()(Vec<T> raw) const {
+      // The last term turns an infinity into NaN, which nothing later mistakes for a far row.
+      return at_least(at_most((raw - centre) * scale, limit), -limit) + raw * 0;
+    }
+  };
+  Map map(Index k) const {
+    return {load(&centre_[k]), splat(scale_), splat(linear() ? T(INFINITY) : kFar)};
+  }
+
+  // The squared distance in this frame by direct differences. Zero only if the rows are equal.
+  T distance(const T* a, const T* b) const {
+    Vec<T> sums[2] = {};
+    Bits<T> different{};
+    const Index width = d();
+    const auto add = [&](Vec<T>& sum, Vec<T> left, Vec<T> right) {
+      const Vec<T> difference = (left - right) * scale_;
+      sum += difference * difference;
+      different |= Bits<T>(left != right);
+    };
+    Index k = 0;
+    for (; k + 2 * kLanes<T> <= width; k += 2 * kLanes<T>) {
+      add(sums[0], load(a + k), load(b + k));
+      add(sums[1], load(a + k + kLanes<T>), load(b + k + kLanes<T>));
+    }
+    for (; k < width; k += kLanes<T>)
+      add(sums[0], load_some(a + k, width - k), load_some(b + k, width - k));
+    if (!sign_bits<T>(different)) return 0;
+    const T sum = sum_lanes<T>(sums[0] + sums[1]);
+    return at_least(at_most(sum, kFar * kFar), std::numeric_limits<T>::min());
+  }
+
+  T typical_distance() const {
+    return ninther([&](int i) { return distance(sample(i), sample((i + 4) % 9)); });
+  }
+
+ private:
+  // One row from each ninth, at uneven places so that periodic data does not fool the sample.
+  const T* sample(int i) const { return row((16 * i + (7 * i * i + 5 * i + 3) % 16) * n() / 144); }
+
+  Input input_;
+  bool centred_;
+  Buffer<T> centre_;
+  const T* data_ = nullptr;
+  double sigma_ = 1;
+  T scale_ = 1;
+};
+
+}  // namespace hsic

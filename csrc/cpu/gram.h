@@ -1,0 +1,124 @@
+// The Gram matrix K, or HKH, and its gradients. Each tile on or above the diagonal is computed
+// once, and written to both sides of it.
+#pragma once
+
+#include "forward.h"
+#include "pullback.h"
+
+namespace hsic {
+
+// The offsets that centre (M + Mᵀ)/2, for an n x n matrix M.
+template <class T>
+void centring_offsets(const T* matrix, Index row_stride, Index col_stride, Index n, bool symmetric,
+                      const Estimator& centring, double* offsets, Team team) {
+  const Span all{0, n};
+  team.each(all.tiles(), [&](Index t) {
+    const Span strip = all.tile(t);
+    double sums[kTile] = {};
+    for (Index k = 0; k < n; ++k) {
+      const T* row = matrix + k * row_stride + strip.begin * col_stride;
+      for (Index i = 0; i < strip.size; ++i) sums[i] += row[i * col_stride];
+      if (symmetric) continue;
+      const T* col = matrix + k * col_stride + strip.begin * row_stride;
+      for (Index i = 0; i < strip.size; ++i) sums[i] += col[i * row_stride];
+    }
+    for (Index i = 0; i < strip.size; ++i) offsets[strip.begin + i] = sums[i] / (symmetric ? 1 : 2);
+  });
+  to_offsets(centring, offsets, n);
+}
+
+template <class T>
+void write_tile(const Tile& tile, const T* values, Index n, T* matrix) {
+  for (Index i = 0; i < tile.rows.size; ++i)
+    std::copy_n(values + i * kTile, tile.cols.size,
+                matrix + (tile.rows.begin + i) * n + tile.cols.begin);
+  if (tile.diagonal()) return;
+  for (Index j = 0; j < tile.cols.size; j += kLanes<T>) {
+    T* const to = matrix + (tile.cols.begin + j) * n + tile.rows.begin;
+    if (j + kLanes<T> <= tile.cols.size) {
+      for (Index i = 0; i < kTile; i += kLanes<T>)
+        copy_transposed(values + i * kTile + j, kTile, to + i, n);
+    } else {
+      for (Index k = 0; j + k < tile.cols.size; ++k)
+        for (Index i = 0; i < kTile; ++i) to[k * n + i] = values[i * kTile + j + k];
+    }
+  }
+}
+
+// There is no `centring` for the plain matrix.
+template <class T>
+void gram_forward(const Input& input, const std::optional<Estimator>& centring, Resources resources,
+                  T* out) {
+  const Index n = input.n;
+  const Grid grid{n, resources.block};
+  const Crew crew(Team::for_job(resources.threads, input.count, n, input.d), input.count,
+                  grid.block_tiles(), Pairs<T>::bytes(input, grid));
+  std::vector<Reader<T>> readers = crew.hire<Reader<T>>(input, grid, centring.has_value());
+  const Team team = crew.inner();
+  crew.each([&](Index w, Index member) {
+    T* const matrix = out + member * n * n;
+    grid.each_block([&](const Block& block) {
+      readers[w].seek(member, block, {}, team);
+      team.each(block.tiles(), [&](Index t) {
+        TileBuffer<T> values;
+        readers[w].read(block.tile(t), values.data, values.data);
+        write_tile(block.tile(t), values.data, n, matrix);
+      });
+    });
+    if (!centring) return;
+    std::vector<double> offsets(n);
+    centring_offsets(matrix, n, 1, n, true, *centring, offsets.data(), team);
+    const Span all{0, n};
+    team.each(all.tiles(), [&](Index t) {
+      for (Index i = all.tile(t).begin; i < all.tile(t).end(); ++i)
+        for (Index j = 0; j < n; ++j)
+          matrix[i * n + j] = T(matrix[i * n + j] - (offsets[i] + offsets[j]));
+    });
+  });
+}
+
+template <class T>
+void gram_backward(const Input& input, const std::optional<Estimator>& centring, Matrices incoming,
+                   Gradient gradient, Resources resources) {
+  struct Worker {
+    Worker(const Input& input, Gradient gradient, Grid grid, bool centred)
+        : reader(input, grid, centred), pullback(input, gradient, grid) {}
+
+    Reader<T> reader;
+    Pullback<T> pullback;
+  };
+  const Grid grid{input.n, resources.block};
+  const Crew crew(Team::for_job(resources.threads, input.count, input.n, input.d), input.count,
+                  grid.block_tiles(),
+                  Pairs<T>::bytes(input, grid) + Pullback<T>::bytes(input, grid));
+  std::vector<Worker> workers = crew.hire<Worker>(input, gradient, grid, centring.has_value());
+  Sink<T> sink(input, gradient);
+  const Team team = crew.inner();
+  const Index down = incoming.row_stride, across = incoming.col_stride;
+  crew.each([&](Index w, Index member) {
+    Worker& worker = workers[w];
+    const T* matrix = static_cast<const T*>(incoming.data) + member * incoming.batch_stride;
+    std::vector<double> offsets(input.n);
+    if (centring)
+      centring_offsets(matrix, down, across, input.n, false, *centring, offsets.data(), team);
+    grid.each_block([&](const Block& block) {
+      worker.reader.seek(member, block, {}, team, false);
+      team.each(block.tiles(), [&](Index t) {
+        const Tile tile = block.tile(t);
+        TileBuffer<T> g, scratch, slopes;
+        for (Index i = 0, row = tile.rows.begin; i < tile.rows.size; ++i, ++row)
+          for (Index j = 0, col = tile.cols.begin; j < tile.cols.size; ++j, ++col) {
+            const double sum =
+                double(matrix[row * down + col * across]) + matrix[col * down + row * across];
+            g.data[i * kTile + j] = T(sum / 2 - (offsets[row] + offsets[col]));
+          }
+        clear_margin(tile, g.data);
+        const T* pairs = worker.reader.read(tile, scratch.data, nullptr, slopes.data);
+        worker.pullback.add(block, tile, g.data, pairs, slopes.data);
+      });
+      worker.pullback.apply(block, worker.reader.frame(), member, 1, sink, team);
+    });
+  });
+}
+
+}  // namespace hsic

@@ -1,0 +1,236 @@
+// The median rule: sigma² is the lower median of the non-zero squared distances.
+//
+// The gradient flows through the median pair, so a neighbour that rounding puts in its place would
+// be a gross error. Tiles of distances in the input's type only narrow the search: counting passes
+// close in on the median, and the few pairs that rounding leaves in doubt are measured in float64.
+#pragma once
+
+#include <array>
+
+#include "pairs.h"
+
+namespace hsic {
+
+template <class T>
+class Median {
+ public:
+  Median(const Input& input, Grid grid)
+      : grid_(grid), pairs_(input, grid, true), distances_(grid.tiles() * kTileSize) {
+    grid.each_block([&](const Block& block) {
+      for (Index t = 0; t < block.tiles(); ++t) tiles_.push_back(block.tile(t));
+    });
+    counts_.resize(tiles_.size());
+    ranges_.resize(tiles_.size());
+  }
+
+  static Index bytes(const Input& input, Grid grid) {
+    const Index candidates = grid.tiles() * kTileSize * sizeof(double);  // If all pairs are tied.
+    return Pairs<T>::bytes(input, grid) + grid.tiles() * kTileSize * sizeof(T) + candidates;
+  }
+
+  // Returns sigma. Unless `slope` is null, writes dsigma/dx there: pairs within `tie` of the
+  // median, relatively, share it equally.
+  double run(Index member, double tie, T* slope, Team team) {
+    pairs_.frame.select(member);
+    const Range all = measure(team);
+    if (slope) std::fill_n(slope, grid_.n * pairs_.frame.d(), T(0));
+    if (!all.finite) return NAN;
+    if (all.count == 0) return 1;  // Any bandwidth gives constant rows the same matrix.
+    const Index rank = (all.count - 1) / 2;
+    const double median = select(narrow(all, rank, team), rank, team);
+    if (slope) differentiate(median, tie, slope);
+    return std::sqrt(median);
+  }
+
+ private:
+  static constexpr int kPivots = 3;
+  using Pivots = std::array<T, kPivots>;
+  using Counts = std::array<Index, kPivots>;
+
+  // `count` non-zero distances lie between low and high, both included.
+  struct Range {
+    T low = INFINITY, high = 0;
+    Index count = 0;
+    bool finite = true;
+  };
+
+  T* entries(Index t) const { return &distances_[t * kTileSize]; }
+
+  // Stores every distance once. Whatever else a tile holds becomes infinite, as do zeros.
+  Range measure(Team team) {
+    grid_.each_block([&](const Block& block) {
+      pairs_.pack(block, team);
+      team.each(block.tiles(), [&](Index t) { measure_tile(block.first_tile + t); });
+    });
+    Range all;
+    for (const Range& range : ranges_)
+      all = {std::min(all.low, range.low), std::max(all.high, range.high), all.count + range.count,
+             all.finite && range.finite};
+    return all;
+  }
+
+  void measure_tile(Index t) {
+    const Tile& tile = tiles_[t];
+    T* const to = entries(t);
+    pairs_.compute(tile, to);
+    clear_margin(tile, to);
+    if (tile.diagonal())
+      for (Index i = 0; i < tile.rows.size; ++i) std::fill_n(to + i * kTile, i + 1, T(0));
+    Vec<T> low = splat(T(INFINITY)), high{};
+    Vec<Int<T>> count{}, invalid{};
+    each_vector<T>(tile, [&](Index, Index, Index at) {
+      const Vec<T> distance = magnitude<T>(load(to + at));
+      const Vec<T> stored = distance > 0 ? distance : splat(T(INFINITY));
+      store(to + at, stored);
+      low = at_most(low, stored), high = at_least(high, distance);
+      count -= distance > 0, invalid |= distance != distance;
+    });
+    Range range{INFINITY, 0, sum_lanes<Int<T>>(count), !sign_bits<T>(Bits<T>(invalid))};
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      range.low = std::min(range.low, low[lane]);
+      range.high = std::max(range.high, high[lane]);
+    }
+    ranges_[t] = range;
+  }
+
+  // How many distances are below each pivot. counts_ gets the same tile by tile.
+  Counts count_below(const Pivots& pivots, Team team) {
+    constexpr Index kRun = 8;  // Counting one tile is too short a task.
+    const Index tiles = tiles_.size();
+    team.each(divide_up(tiles, kRun), [&, pivots](Index run) {
+      for (Index t = run * kRun; t < std::min(tiles, (run + 1) * kRun); ++t) {
+        const T* from = entries(t);
+        Vec<Int<T>> below[kPivots] = {};
+        each_vector<T>(tiles_[t], [&](Index, Index, Index at) {
+          HSIC_UNROLL
+          for (int p = 0; p < kPivots; ++p) below[p] -= load(from + at) < pivots[p];
+        });
+        for (int p = 0; p < kPivots; ++p) counts_[t][p] = sum_lanes<Int<T>>(below[p]);
+      }
+    });
+    Counts total{};
+    for (const Counts& counts : counts_)
+      for (int p = 0; p < kPivots; ++p) total[p] += counts[p];
+    return total;
+  }
+
+  // A generous bound on the relative error of a stored distance.
+  double error() const {
+    const double roundings = 16 + std::sqrt(double(pairs_.frame.d()));
+    return roundings * std::numeric_limits<T>::epsilon() / Pairs<T>::kNear;
+  }
+
+  // Cuts the range on a logarithmic scale until it holds few distances, or rounding hides the rest.
+  Range narrow(Range range, Index rank, Team team) {
+    const Index few = std::max<Index>(16, range.count / 1024);
+    Index below = 0;
+    while (range.count > few && range.high > range.low * (1 + std::max(error(), 1e-9))) {
+      const double low = std::log(double(range.low)), high = std::log(double(range.high));
+      Pivots pivots;
+      for (int p = 0; p < kPivots; ++p)
+        pivots[p] = T(std::exp(low + (high - low) * (p + 1) / (kPivots + 1)));
+      const Counts counts = count_below(pivots, team);
+      Index through = below + range.count;
+      for (int p = 0; p < kPivots; ++p) {
+        if (counts[p] > rank) {
+          range.high = pivots[p], through = counts[p];
+          break;
+        }
+        range.low = pivots[p], below = counts[p];
+      }
+      range.count = through - below;
+    }
+    return range;
+  }
+
+  // Bounds on the stored distance of any pair whose true one might be between low and high. Tiny
+  // and huge ones say no more than that they are tiny or huge.
+  std::pair<T, T> widen(double low, double high) const {
+    constexpr double kTiny = Pairs<T>::kTiny * 64, kHuge = 1 / kTiny;
+    return {low < kTiny ? T(0) : T(std::min(low, kHuge) * (1 - 2 * error())),
+            high > kHuge ? T(INFINITY) : T(std::max(high, kTiny) * (1 + 2 * error()))};
+  }
+
+  double exact(Index i, Index j) const {
+    const T *a = pairs_.frame.row(i), *b = pairs_.frame.row(j);
+    const Index d = pairs_.frame.d();
+    Wide sums{};
+    Index k = 0;
+    for (; k + kWideLanes <= d; k += kWideLanes) {
+      const Wide difference = load_wide(a + k) - load_wide(b + k);
+      sums += difference * difference;
+    }
+    double sum = k ? sum_lanes<double>(sums) : 0;
+    for (; k < d; ++k) sum += (double(a[k]) - b[k]) * (double(a[k]) - b[k]);
+    return sum;
+  }
+
+  // Calls body(i, j) for the pairs of a tile that are stored as at least low and below high.
+  template <class F>
+  void each_between(Index t, T low, T high, F body) const {
+    const Tile& tile = tiles_[t];
+    each_entry_where(
+        tile, entries(t), [=](Vec<T> v) { return (v >= low) & (v < high); },
+        [&](Index i, Index j) { body(tile.rows.begin + i, tile.cols.begin + j); });
+  }
+
+  double select(Range range, Index rank, Team team) {
+    const auto bounds = widen(range.low, range.high);
+    const Counts counts = count_below({bounds.first, bounds.second}, team);
+    std::vector<double> candidates(counts[1] - counts[0]);
+    std::vector<Index> starts(tiles_.size() + 1);
+    for (std::size_t t = 0; t < tiles_.size(); ++t)
+      starts[t + 1] = starts[t] + counts_[t][1] - counts_[t][0];
+    team.each(tiles_.size(), [&](Index t) {
+      Index at = starts[t];
+      if (at == starts[t + 1]) return;
+      each_between(t, bounds.first, bounds.second,
+                   [&](Index i, Index j) { candidates[at++] = exact(i, j); });
+    });
+    const auto median = candidates.begin() + (rank - counts[0]);
+    std::nth_element(candidates.begin(), median, candidates.end());
+    return *median;
+  }
+
+  void differentiate(double median, double tie, T* slope) const {
+    const Index d = pairs_.frame.d();
+    const auto bounds = widen(median * (1 - tie), median * (1 + tie));
+    std::vector<std::vector<double>> sums(grid_.n);  // Without ties, only two rows have any.
+    Index tied = 0;
+    for (std::size_t t = 0; t < tiles_.size(); ++t)
+      each_between(t, bounds.first, bounds.second, [&](Index i, Index j) {
+        if (!(std::abs(exact(i, j) - median) <= tie * median)) return;
+        ++tied;
+        sums[i].resize(d), sums[j].resize(d);
+        const T *a = pairs_.frame.row(i), *b = pairs_.frame.row(j);
+        for (Index k = 0; k < d; ++k) {
+          const double difference = double(a[k]) - b[k];
+          sums[i][k] += difference, sums[j][k] -= difference;
+        }
+      });
+    const double factor = 1 / (tied * std::sqrt(median));
+    for (Index i = 0; i < grid_.n; ++i)
+      for (std::size_t k = 0; k < sums[i].size(); ++k) slope[i * d + k] = T(sums[i][k] * factor);
+  }
+
+  Grid grid_;
+  Pairs<T> pairs_;
+  Buffer<T> distances_;
+  std::vector<Tile> tiles_;
+  std::vector<Counts> counts_;
+  std::vector<Range> ranges_;
+};
+
+template <class T>
+void median_rule(const Input& input, double tie, Resources resources, double* sigmas, T* slopes) {
+  const Grid grid{input.n, resources.block};
+  const Crew crew(Team::for_job(resources.threads, input.count, input.n, input.d), input.count,
+                  grid.block_tiles(), Median<T>::bytes(input, grid));
+  std::vector<Median<T>> workers = crew.hire<Median<T>>(input, grid);
+  crew.each([&](Index w, Index member) {
+    T* const slope = slopes ? slopes + member * input.n * input.d : nullptr;
+    sigmas[member] = workers[w].run(member, tie, slope, crew.inner());
+  });
+}
+
+}  // namespace hsic

@@ -1,0 +1,197 @@
+// The Python module, on the stable ABI. setup.py compiles it once for each instruction set, into
+// separate libraries, so that no linker can mix their code. HSIC_MODULE is the name of this one.
+//
+// Pointers arrive as integers. hsic_kernels/backends/cpp.py, the only caller, has checked them.
+#include <Python.h>
+
+#include "backward.h"
+#include "forward.h"
+#include "gram.h"
+#include "median.h"
+
+namespace {
+
+using namespace hsic;
+
+// Converters for PyArg_ParseTuple's "O&".
+
+int to_pointer(PyObject* object, void* out) {
+  void* const pointer = PyLong_AsVoidPtr(object);
+  std::memcpy(out, &pointer, sizeof pointer);
+  return pointer || !PyErr_Occurred();
+}
+
+int to_input(PyObject* object, void* out) {
+  Input& x = *static_cast<Input*>(out);
+  return PyArg_ParseTuple(object, "O&LLLLLiO&L", to_pointer, &x.data, &x.count, &x.n, &x.d,
+                          &x.batch_stride, &x.row_stride, &x.kernel, to_pointer, &x.sigma,
+                          &x.sigma_stride);
+}
+
+int to_gradient(PyObject* object, void* out) {
+  Gradient& gradient = *static_cast<Gradient*>(out);
+  return PyArg_ParseTuple(object, "O&O&", to_pointer, &gradient.data, to_pointer, &gradient.sigma);
+}
+
+int to_estimator(PyObject* object, void* out) {
+  Estimator& e = *static_cast<Estimator*>(out);
+  return PyArg_ParseTuple(object, "pddd", &e.diagonal, &e.row, &e.total, &e.scale);
+}
+
+int to_centring(PyObject* object, void* out) {
+  auto& centring = *static_cast<std::optional<Estimator>*>(out);
+  return object == Py_None || to_estimator(object, &centring.emplace());
+}
+
+int to_resources(PyObject* object, void* out) {
+  Resources& resources = *static_cast<Resources*>(out);
+  return PyArg_ParseTuple(object, "iL", &resources.threads, &resources.block);
+}
+
+int to_problem(PyObject* object, void* out) {
+  Problem& p = *static_cast<Problem*>(out);
+  return PyArg_ParseTuple(object, "O&O&O&O&pO&O&O&", to_input, &p.inputs[0], to_input, &p.inputs[1],
+                          to_pointer, &p.kept[0], to_pointer, &p.kept[1], &p.average, to_estimator,
+                          &p.estimator, to_pointer, &p.offsets, to_resources, &p.resources);
+}
+
+// Calls body(0.0) or body(0.0f) without the GIL. Returns false with a Python exception set.
+template <class F>
+bool run(int is_double, F body) {
+  bool done = true;
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    [[maybe_unused]] const FlushDenormals flush;
+    is_double ? body(0.0) : body(0.0f);
+  } catch (const std::exception&) {  // Nothing but allocation throws.
+    done = false;
+  }
+  PyEval_RestoreThread(state);
+  if (!done) PyErr_SetString(PyExc_MemoryError, "hsic_kernels could not allocate its scratch");
+  return done;
+}
+
+PyObject* none_if(bool done) { return done ? Py_BuildValue("") : nullptr; }
+
+PyObject* hsic_forward(PyObject*, PyObject* arguments) {
+  int is_double;
+  Problem problem;
+  Estimator biased;
+  void* values;
+  if (!PyArg_ParseTuple(arguments, "pO&O&O&", &is_double, to_problem, &problem, to_estimator,
+                        &biased, to_pointer, &values))
+    return nullptr;
+  std::vector<Index> doubtful;
+  if (!run(is_double, [&](auto zero) {
+        using T = decltype(zero);
+        doubtful = Forward<T>(problem).run(biased, static_cast<T*>(values));
+      }))
+    return nullptr;
+  PyObject* list = PyList_New(doubtful.size());
+  for (std::size_t i = 0; list && i < doubtful.size(); ++i) {
+    PyObject* const output = PyLong_FromLongLong(doubtful[i]);
+    if (!output || PyList_SetItem(list, i, output) < 0) Py_CLEAR(list);
+  }
+  return list;
+}
+
+PyObject* hsic_backward(PyObject*, PyObject* arguments) {
+  int is_double;
+  Problem problem;
+  const double* incoming;
+  Gradient gradients[2];
+  if (!PyArg_ParseTuple(arguments, "pO&O&O&O&", &is_double, to_problem, &problem, to_pointer,
+                        &incoming, to_gradient, &gradients[0], to_gradient, &gradients[1]))
+    return nullptr;
+  return none_if(run(
+      is_double, [&](auto zero) { Backward<decltype(zero)>(problem, incoming, gradients).run(); }));
+}
+
+PyObject* gram(PyObject*, PyObject* arguments) {
+  int is_double;
+  Input input;
+  std::optional<Estimator> centring;
+  Resources resources;
+  void* out;
+  if (!PyArg_ParseTuple(arguments, "pO&O&O&O&", &is_double, to_input, &input, to_centring,
+                        &centring, to_resources, &resources, to_pointer, &out))
+    return nullptr;
+  return none_if(run(is_double, [&](auto zero) {
+    gram_forward(input, centring, resources, static_cast<decltype(zero)*>(out));
+  }));
+}
+
+PyObject* gram_gradients(PyObject*, PyObject* arguments) {
+  int is_double;
+  Input input;
+  std::optional<Estimator> centring;
+  Resources resources;
+  Matrices incoming;
+  Gradient gradient;
+  if (!PyArg_ParseTuple(arguments, "pO&O&O&(O&LLL)O&", &is_double, to_input, &input, to_centring,
+                        &centring, to_resources, &resources, to_pointer, &incoming.data,
+                        &incoming.batch_stride, &incoming.row_stride, &incoming.col_stride,
+                        to_gradient, &gradient))
+    return nullptr;
+  return none_if(run(is_double, [&](auto zero) {
+    gram_backward<decltype(zero)>(input, centring, incoming, gradient, resources);
+  }));
+}
+
+PyObject* median(PyObject*, PyObject* arguments) {
+  int is_double;
+  Input input;
+  double tie, *sigmas;
+  Resources resources;
+  void* slopes;
+  if (!PyArg_ParseTuple(arguments, "pO&dO&O&O&", &is_double, to_input, &input, &tie, to_resources,
+                        &resources, to_pointer, &sigmas, to_pointer, &slopes))
+    return nullptr;
+  return none_if(run(is_double, [&](auto zero) {
+    median_rule(input, tie, resources, sigmas, static_cast<decltype(zero)*>(slopes));
+  }));
+}
+
+// Which of the flags in setup.py this processor and its operating system can run, best first.
+PyObject* instruction_sets(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
+    return Py_BuildValue("[sss]", "avx512", "avx2", "portable");
+  if (avx2) return Py_BuildValue("[ss]", "avx2", "portable");
+#endif
+  return Py_BuildValue("[s]", "portable");
+}
+
+PyObject* threaded(PyObject*, PyObject*) {
+#if defined(_OPENMP)
+  return PyBool_FromLong(1);
+#else
+  return PyBool_FromLong(0);
+#endif
+}
+
+PyMethodDef methods[] = {
+    {"hsic_forward", hsic_forward, METH_VARARGS, nullptr},
+    {"hsic_backward", hsic_backward, METH_VARARGS, nullptr},
+    {"gram_forward", gram, METH_VARARGS, nullptr},
+    {"gram_backward", gram_gradients, METH_VARARGS, nullptr},
+    {"median", median, METH_VARARGS, nullptr},
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"threaded", threaded, METH_NOARGS, nullptr},
+    {},
+};
+
+}  // namespace
+
+#define HSIC_QUOTE(name) #name
+#define HSIC_DEFINE_MODULE(name) HSIC_DEFINE_EXPANDED(name)
+#define HSIC_DEFINE_EXPANDED(name)                                                     \
+  PyMODINIT_FUNC PyInit_##name() {                                                     \
+    static PyModuleDef definition = {                                                  \
+        PyModuleDef_HEAD_INIT, HSIC_QUOTE(name), nullptr, 0, methods, {}, {}, {}, {}}; \
+    return PyModuleDef_Init(&definition);                                              \
+  }
+
+HSIC_DEFINE_MODULE(HSIC_MODULE)

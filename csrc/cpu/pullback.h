@@ -1,0 +1,263 @@
+// From a symmetric G = d(result)/dK to the gradients of the rows and of the bandwidth:
+//
+//   dx_i = -2/sigma² sum over j of W_ij (x_i - x_j),  dsigma = sum of W∘s / sigma,  W = G∘slope
+//   dx_i = 2 sum over j of G_ij x_j                   for the linear kernel
+//
+// Block by block, in two steps. `add` computes each tile of W once, and lays it out as panels for
+// both its rows and its columns. `apply` then gives each strip of rows to one thread, for the
+// product W X. Near pairs are left out of the product and added by direct differences.
+#pragma once
+
+#include "reader.h"
+
+namespace hsic {
+
+// One input's gradients while they are summed over the blocks.
+template <class T>
+struct Sink {
+  Sink(const Input& input, Gradient gradient)
+      : data(static_cast<T*>(gradient.data)),
+        sigma(gradient.sigma),
+        row_sums(data ? input.count * input.n : 0) {
+    if (sigma) std::fill_n(sigma, input.count, 0.0);
+  }
+
+  T* data;
+  double* sigma;
+  std::vector<double> row_sums;  // Of W.
+};
+
+template <class T>
+class Pullback {
+ public:
+  Pullback(const Input& input, Gradient gradient, Grid grid)
+      : linear_(input.kernel == Kernel::linear),
+        to_rows_(gradient.data),
+        to_sigma_(gradient.sigma),
+        side_(grid.block_side()),
+        width_(round_up(input.d, kPanel)),
+        weights_(to_rows_ ? Panels<T>::size_for(grid.block_strips() * kTile, side_) : 0),
+        columns_(to_rows_ ? Panels<T>::size_for(width_, grid.block_strips() * kTile) : 0),
+        column_stride_(Panels<T>::stride_for(grid.block_strips() * kTile)),
+        near_(to_rows_ && !linear_ ? grid.block_tiles() * kTileSize : 0),
+        notes_(gradient.wanted() ? grid.block_tiles() : 0) {}
+
+  static Index bytes(const Input& input, Grid grid) {
+    const Index rows = grid.block_strips() * kTile;
+    return (rows * (grid.block_side() + input.d) + grid.block_tiles() * kTileSize) * sizeof(T);
+  }
+
+  // Overwrites `g`, whose margin must be clear. `pairs` and `slopes` are from Reader::read.
+  void add(const Block& block, const Tile& tile, T* g, const T* pairs, const T* slopes) {
+    Note& note = notes_[tile.index];
+    note.has_near = false;
+    if (!linear_) weigh(tile, g, pairs, slopes, note);
+    if (!to_rows_) return;
+    lay_out_for_cols(tile, g, weights(block.strip_of(tile.cols)),
+                     tile.rows.begin - block.rows.begin, note.col_sums);
+    if (tile.diagonal()) return;
+    lay_out_for_rows(tile, g, weights(block.strip_of(tile.rows)),
+                     tile.cols.begin - block.cols.begin, note.row_sums);
+  }
+
+  // Adds the block's share to the sink, as if G had been multiplied by `factor`.
+  void apply(const Block& block, const Frame<T>& frame, Index member, double factor, Sink<T>& sink,
+             Team team) {
+    if (to_sigma_)
+      for (Index t = 0; t < block.tiles(); ++t)
+        sink.sigma[member] += factor * notes_[t].sigma / frame.sigma();
+    if (!to_rows_) return;
+    double* const row_sums = &sink.row_sums[member * frame.n()];
+    if (!linear_) collect_row_sums(block, row_sums);
+    team.each(block.strips(), [&](Index s) { pack_columns(frame, block.strip(s), s); });
+
+    const Job job{block, frame, sink.data + member * frame.n() * frame.d(), row_sums,
+                  2 * factor * frame.to_s() * frame.scale()};
+    // With few strips, threads share a strip by its columns.
+    const Span features{0, frame.d()};
+    const Index parts = std::min(features.tiles(), divide_up(8 * team.threads - 7, block.strips()));
+    team.each(block.strips() * parts, [&](Index task) {
+      const Index begin = features.tiles() * (task % parts) / parts * kTile;
+      const Index end = features.tiles() * (task % parts + 1) / parts * kTile;
+      pull_strip(job, task / parts, {begin, std::min(end, frame.d()) - begin});
+    });
+  }
+
+ private:
+  // What `add` leaves for `apply` about a tile.
+  struct Note {
+    double row_sums[kTile], col_sums[kTile], sigma;
+    std::uint64_t
+        near[kTile];  // Bit j of word i: the pair's weight is in near_, not in the panels.
+    bool has_near;
+  };
+
+  struct Job {
+    const Block& block;
+    const Frame<T>& frame;
+    T* out;
+    const double* row_sums;
+    double factor;
+  };
+
+  Panels<T> weights(Index strip) const {
+    return Panels<T>{weights_.data(), Panels<T>::stride_for(side_)}.from(strip * kTile);
+  }
+  // The transposed rows of the block, from a strip on.
+  Panels<T> columns(Index strip) const {
+    return {&columns_[strip * kTile * kPanel], column_stride_};
+  }
+
+  void weigh(const Tile& tile, T* w, const T* pairs, const T* slopes, Note& note) {
+    clear_diagonal(tile, w);
+    Bits<T> any{};
+    each_vector<T>(tile, [&](Index, Index, Index at) {
+      store(w + at, load(w + at) * load(slopes + at));
+      any |= Bits<T>(load(pairs + at));
+    });
+    if (to_sigma_) {
+      Wide sums[kTile / kWideLanes] = {}, sum{};
+      each_vector<double>(tile, [&](Index, Index j, Index at) {
+        sums[j / kWideLanes] += load_wide(w + at) * magnitude<double>(load_wide(pairs + at));
+      });
+      for (Wide part : sums) sum += part;
+      note.sigma = (tile.diagonal() ? 1 : 2) * sum_lanes<double>(sum);
+    }
+    if (!to_rows_ || !sign_bits<T>(any)) return;
+    note.has_near = true;
+    std::fill_n(note.near, kTile, 0);
+    T* const near = &near_[tile.index * kTileSize];
+    each_entry_where(
+        tile, pairs, [](Vec<T> s) { return s; },
+        [&](Index i, Index j) {
+          const Index at = i * kTile + j;
+          near[at] = std::exchange(w[at], T(0));
+          note.near[i] |= std::uint64_t(near[at] != 0 && pairs[at] != 0) << j;
+        });
+  }
+
+  // Sums `count` lines of a panel, over one vector of its width.
+  static HSIC_INLINE void sum_lines(const T* lines, Index count, double* sums) {
+    constexpr int kParts = kLanes<T> / kWideLanes;
+    Wide even[kParts] = {}, odd[kParts] = {};
+    for (Index k = 0; k < count; k += 2)
+      for (int h = 0; h < kParts; ++h) {
+        even[h] += load_wide(lines + k * kPanel + h * kWideLanes);
+        if (k + 1 < count) odd[h] += load_wide(lines + (k + 1) * kPanel + h * kWideLanes);
+      }
+    for (int h = 0; h < kParts; ++h) store(sums + h * kWideLanes, even[h] + odd[h]);
+  }
+
+  void lay_out_for_cols(const Tile& tile, const T* w, Panels<T> to, Index k, double* sums) const {
+    for (Index j = 0; j < round_up(tile.cols.size, kPanel); j += kLanes<T>) {
+      T* const lines = to.at(j, k);
+      for (Index i = 0; i < tile.rows.size; ++i) store(lines + i * kPanel, load(w + i * kTile + j));
+      if (!linear_) sum_lines(lines, tile.rows.size, sums + j);
+    }
+  }
+
+  // Off the diagonal, a tile has all of its rows.
+  void lay_out_for_rows(const Tile& tile, const T* w, Panels<T> to, Index k, double* sums) const {
+    for (Index i = 0; i < kTile; i += kLanes<T>) {
+      T* const lines = to.at(i, k);
+      for (Index j = 0; j < tile.cols.size; j += kLanes<T>)
+        copy_transposed(w + i * kTile + j, kTile, lines + j * kPanel, kPanel);
+      if (!linear_) sum_lines(lines, tile.cols.size, sums + i);
+    }
+  }
+
+  void collect_row_sums(const Block& block, double* sums) const {
+    for (Index t = 0; t < block.tiles(); ++t) {
+      const Tile tile = block.tile(t);
+      for (Index j = 0; j < tile.cols.size; ++j) sums[tile.cols.begin + j] += notes_[t].col_sums[j];
+      if (tile.diagonal()) continue;
+      for (Index i = 0; i < kTile; ++i) sums[tile.rows.begin + i] += notes_[t].row_sums[i];
+    }
+  }
+
+  void pack_columns(const Frame<T>& frame, Span rows, Index strip) const {
+    const Index d = frame.d();
+    const Panels<T> to = columns(strip);
+    for (Index i = 0; i < rows.size; ++i) {
+      const T* row = frame.row(rows.begin + i);
+      for (Index k = 0; k < d; k += kLanes<T>)
+        store(to.at(k, i), frame.map(k)(load_some(row + k, d - k)));
+    }
+  }
+
+  // Until its last block, `out` holds the sum of W_ij x_j, less what near pairs give.
+  void pull_strip(const Job& job, Index strip, Span features) const {
+    const Block& block = job.block;
+    const Span rows = block.strip(strip);
+    const bool above = strip < block.rows.tiles();
+    const Span others = above ? block.cols : block.rows;
+    const Panels<T> other_columns = columns(block.strip_of(others)), own = columns(strip);
+    const Index d = job.frame.d();
+    const bool last = others.end() == job.frame.n();
+    const bool started = pull_near(job, rows, others, features) || others.begin > 0;
+    // Two factors, because a float32 gradient may be in range where their product is not.
+    const double root = std::ldexp(1.0, std::isnormal(job.factor) ? std::ilogb(job.factor) / 2 : 0);
+    const T factors[2] = {T(root), T(job.factor / root)};
+
+    for (Index t = 0; t < features.tiles(); ++t) {
+      const Span part = features.tile(t);
+      TileBuffer<T> product;
+      multiply(weights(strip), other_columns.from(part.begin), rows.size, part.size, others.size,
+               false, product.data);
+      for (Index i = 0; i < rows.size; ++i) {
+        T* const out = job.out + (rows.begin + i) * d + part.begin;
+        const T row_sum = T(job.row_sums[rows.begin + i]);
+        for (Index k = 0; k < part.size; k += kLanes<T>) {
+          Vec<T> sum = load(product.data + i * kTile + k);
+          if (started) sum += load_some(out + k, part.size - k);
+          if (last)
+            sum = (sum - row_sum * load(own.at(part.begin + k, i))) * factors[0] * factors[1];
+          store_some(out + k, sum, part.size - k);
+        }
+      }
+    }
+  }
+
+  // Returns whether it wrote to `out`.
+  bool pull_near(const Job& job, Span rows, Span others, Span features) const {
+    const Block& block = job.block;
+    const Frame<T>& frame = job.frame;
+    const T scale = frame.scale();
+    const auto out = [&](Index i) { return job.out + i * frame.d() + features.begin; };
+    bool wrote = false;
+    for (Index t = 0; t < others.tiles(); ++t) {
+      const Span other = others.tile(t);
+      const bool mirrored = other.begin < rows.begin;
+      const Tile tile = block.tile((std::min(rows.begin, other.begin) - block.rows.begin) / kTile,
+                                   (std::max(rows.begin, other.begin) - block.cols.begin) / kTile);
+      const Note& note = notes_[tile.index];
+      if (!note.has_near) continue;
+      if (!std::exchange(wrote, true) && others.begin == 0)
+        for (Index i = rows.begin; i < rows.end(); ++i) std::fill_n(out(i), features.size, T(0));
+      for (Index i = 0; i < tile.rows.size; ++i)
+        for (std::uint64_t bits = note.near[i]; bits; bits &= bits - 1) {
+          const Index j = __builtin_ctzll(bits);
+          const T weight = near_[tile.index * kTileSize + i * kTile + j];
+          const Index own = rows.begin + (mirrored ? j : i);
+          const T* a = frame.row(own) + features.begin;
+          const T* b = frame.row(other.begin + (mirrored ? i : j)) + features.begin;
+          T* const to = out(own);
+          for (Index k = 0; k < features.size; k += kLanes<T>) {
+            const Index left = features.size - k;
+            const Vec<T> difference = (load_some(b + k, left) - load_some(a + k, left)) * scale;
+            store_some(to + k, load_some(to + k, left) + weight * difference, left);
+          }
+        }
+    }
+    return wrote;
+  }
+
+  bool linear_, to_rows_, to_sigma_;
+  Index side_, width_;
+  Buffer<T> weights_, columns_;
+  Index column_stride_;
+  Buffer<T> near_;
+  Buffer<Note> notes_;
+};
+
+}  // namespace hsic

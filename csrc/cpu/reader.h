@@ -1,0 +1,117 @@
+// Tiles of one member's Gram matrix, less a typical value, and of the kernel's slope.
+//
+// Centring removes any constant. Taking a typical one off first, with expm1 where the kernel is
+// near 1, leaves the digits that centring would otherwise cancel.
+#pragma once
+
+#include "kernels.h"
+#include "pairs.h"
+
+namespace hsic {
+
+// Where one block's tiles of an input are stored, if anywhere.
+template <class T>
+struct Stored {
+  enum Content { nothing, room_for_pairs, pairs, values };
+
+  Content content = nothing;
+  T* data = nullptr;
+  Index member_stride = 0;
+};
+
+template <class T>
+class Reader {
+ public:
+  // Unless `centred`, the values are the kernel's own.
+  Reader(const Input& input, Grid grid, bool centred = true)
+      : input_(input), centred_(centred), pairs_(input, grid, centred || input.sigma) {}
+
+  const Frame<T>& frame() const { return pairs_.frame; }
+
+  // An input with one member answers for every member of a batch. Without `values`, only slopes
+  // can be read.
+  void seek(Index member, const Block& block, Stored<T> stored, Team team, bool values = true) {
+    if (input_.count == 1) member = 0;
+    stored_ = stored;
+    stored_.data += member * stored.member_stride;
+    if (stored.content == Stored<T>::values) return;
+    if (member != member_) select(member);
+    if (stored.content != Stored<T>::pairs && (values || !frame().linear()))
+      pairs_.pack(block, team);
+  }
+
+  // Returns the tile of pairs.h, which may be in `scratch`.
+  const T* pairs(const Tile& tile, T* scratch) const {
+    T* to = stored_.content == Stored<T>::nothing ? scratch : stored_.data + tile.index * kTileSize;
+    if (stored_.content != Stored<T>::pairs) pairs_.compute(tile, to);
+    return to;
+  }
+
+  // Fills `values` and `slopes`, of which one may be null, and returns the tile of pairs. That may
+  // be in `scratch`, which may be `values`. The linear kernel has no slopes.
+  const T* read(const Tile& tile, T* scratch, T* values, T* slopes = nullptr) const {
+    if (frame().linear() && !values) return nullptr;
+    const bool known = stored_.content == Stored<T>::values;
+    const T* from = known ? stored_.data + tile.index * kTileSize : pairs(tile, scratch);
+    if (known || frame().linear()) {
+      if (values != from)
+        each_vector<T>(tile, [&](Index, Index, Index at) { store(values + at, load(from + at)); });
+    } else if (values && slopes) {
+      evaluate<true, true>(tile, from, values, slopes);
+    } else if (values) {
+      evaluate<true, false>(tile, from, values, slopes);
+    } else {
+      evaluate<false, true>(tile, from, values, slopes);
+    }
+    if (values) clear_margin(tile, values);
+    return from;
+  }
+
+ private:
+  void select(Index member) {
+    member_ = member;
+    pairs_.frame.select(member);
+    if (!centred_) return;
+    with_kernel_function(input_.kernel, [&](auto function) {
+      const Vec<T> s = splat(T(frame().typical_distance() * frame().to_s()));
+      less_one_ = function.template at<T>(s, false).value[0] > T(0.5);
+      typical_ = function.template at<T>(s, less_one_).value[0];
+    });
+  }
+
+  template <bool Values, bool Slopes>
+  void evaluate(const Tile& tile, const T* pairs, T* values, T* slopes) const {
+    const bool less_one = less_one_;
+    const T typical = typical_;
+    with_kernel_function(input_.kernel, [=](auto function) {
+      each_vector<T>(tile, [=](Index, Index, Index at) {
+        const Sample<T> sample = function.template at<T>(magnitude<T>(load(pairs + at)), less_one);
+        if (Values) store(values + at, sample.value - typical);
+        if (Slopes) store(slopes + at, sample.slope);
+      });
+    });
+  }
+
+  Input input_;
+  bool centred_;
+  Pairs<T> pairs_;
+  Stored<T> stored_;
+  Index member_ = -1;
+  bool less_one_ = false;
+  T typical_ = 0;
+};
+
+// Takes offsets i and j off entry (i, j). In float64: a wild row's offset is far larger than what
+// is left of its entries.
+template <class From, class To>
+void centre(const Tile& tile, const From* from, const double* offsets, To* to) {
+  alignas(64) double cols[kTile] = {};
+  std::copy_n(offsets + tile.cols.begin, tile.cols.size, cols);
+  const double* rows = offsets + tile.rows.begin;
+  each_vector<double>(tile, [&](Index i, Index j, Index at) {
+    store_wide(to + at, load_wide(from + at) - (rows[i] + load(cols + j)));
+  });
+  clear_margin(tile, to);
+}
+
+}  // namespace hsic

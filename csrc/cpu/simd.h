@@ -1,0 +1,237 @@
+// Vectors as wide as the instruction set that this file is compiled for. All that depends on the
+// instruction set is here; the rest of the code uses GCC's vector extensions.
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "arguments.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define HSIC_INLINE inline __attribute__((always_inline))
+#define HSIC_UNROLL _Pragma("GCC unroll 32")
+
+namespace hsic {
+
+// The matrix product holds kRegisterRows x kRegisterVecs vectors of sums in registers.
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisterRows = 8, kRegisterVecs = 2;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisterRows = 4, kRegisterVecs = 3;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisterRows = 4, kRegisterVecs = 4;
+#else
+constexpr int kVectorBytes = 16, kRegisterRows = 4, kRegisterVecs = 2;
+#endif
+
+template <class T>
+struct Vector {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+};
+template <class T>
+using Vec = typename Vector<T>::type;
+template <class T>
+constexpr bool kSingle = std::is_same_v<T, float>;
+template <class T>
+using Int = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T>
+using Bits = Vec<std::make_unsigned_t<Int<T>>>;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T>
+constexpr auto kSignBit = std::make_unsigned_t<Int<T>>(1) << (8 * sizeof(T) - 1);
+
+using Wide = Vec<double>;
+constexpr int kWideLanes = kLanes<double>;
+
+template <class T>
+HSIC_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+template <class T>
+HSIC_INLINE Vec<T> load(const T* from) {
+  Vec<T> v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+HSIC_INLINE void store(T* to, Vec<T> v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// Reads no more than `count` elements, and fills up with zeros.
+template <class T>
+HSIC_INLINE Vec<T> load_some(const T* from, Index count) {
+  if (count >= kLanes<T>) return load(from);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // It does not check masked accesses.
+  if constexpr (kSingle<T>) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  if constexpr (!kSingle<T>) return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#else
+  Vec<T> v{};
+  HSIC_UNROLL
+  for (int lane = 0; lane < kLanes<T>; ++lane)
+    if (lane < count) v[lane] = from[lane];
+  return v;
+#endif
+}
+
+template <class T>
+HSIC_INLINE void store_some(T* to, Vec<T> v, Index count) {
+  if (count >= kLanes<T>) return store(to, v);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (kSingle<T>) _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+  if constexpr (!kSingle<T>) _mm512_mask_storeu_pd(to, (1u << count) - 1, v);
+#else
+  HSIC_UNROLL
+  for (int lane = 0; lane < kLanes<T>; ++lane)
+    if (lane < count) to[lane] = v[lane];
+#endif
+}
+
+typedef float Narrow __attribute__((vector_size(kVectorBytes / 2)));
+
+HSIC_INLINE Wide load_wide(const double* from) { return load(from); }
+HSIC_INLINE Wide load_wide(const float* from) {
+  Narrow v;
+  std::memcpy(&v, from, sizeof v);
+#if defined(__AVX512F__)  // GCC splits the generic conversion in two.
+  return _mm512_maskz_cvtps_pd(0xff, v);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(v);
+#else
+  return __builtin_convertvector(v, Wide);
+#endif
+}
+
+HSIC_INLINE void store_wide(double* to, Wide v) { store(to, v); }
+HSIC_INLINE void store_wide(float* to, Wide v) {
+  const Narrow narrow = __builtin_convertvector(v, Narrow);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+// Both hand on a NaN in their first argument.
+template <class V>
+HSIC_INLINE V at_most(V v, V limit) {
+  return limit < v ? limit : v;
+}
+template <class V>
+HSIC_INLINE V at_least(V v, V limit) {
+  return limit > v ? limit : v;
+}
+
+template <class T>
+HSIC_INLINE Vec<T> magnitude(Vec<T> v) {
+  return Vec<T>(Bits<T>(v) & ~kSignBit<T>);
+}
+
+template <class T>
+HSIC_INLINE Vec<T> root(Vec<T> v) {
+#if defined(__AVX512F__)
+  if constexpr (kSingle<T>) return _mm512_maskz_sqrt_ps(0xffff, v);
+  if constexpr (!kSingle<T>) return _mm512_maskz_sqrt_pd(0xff, v);
+#elif defined(__AVX2__)
+  if constexpr (kSingle<T>) return _mm256_sqrt_ps(v);
+  if constexpr (!kSingle<T>) return _mm256_sqrt_pd(v);
+#elif defined(__SSE2__)
+  if constexpr (kSingle<T>) return _mm_sqrt_ps(v);
+  if constexpr (!kSingle<T>) return _mm_sqrt_pd(v);
+#elif defined(__aarch64__)
+  if constexpr (kSingle<T>) return Vec<T>(vsqrtq_f32(float32x4_t(v)));
+  if constexpr (!kSingle<T>) return Vec<T>(vsqrtq_f64(float64x2_t(v)));
+#else
+  for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] = __builtin_sqrt(v[lane]);
+  return v;
+#endif
+}
+
+// Bit i is the sign bit of lane i.
+template <class T>
+HSIC_INLINE unsigned sign_bits(Bits<T> v) {
+#if defined(__AVX512F__)
+  return kSingle<T> ? _mm512_movepi32_mask(__m512i(v)) : _mm512_movepi64_mask(__m512i(v));
+#elif defined(__AVX2__)
+  return kSingle<T> ? _mm256_movemask_ps(__m256(v)) : _mm256_movemask_pd(__m256d(v));
+#elif defined(__SSE2__)
+  return kSingle<T> ? _mm_movemask_ps(__m128(v)) : _mm_movemask_pd(__m128d(v));
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) bits |= unsigned(v[lane] >= kSignBit<T>) << lane;
+  return bits;
+#endif
+}
+
+template <class T, int... Lane>
+HSIC_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Bits<T>{Lane...});
+#endif
+}
+
+template <class T, int Distance, int... Lane>
+HSIC_INLINE T fold(Vec<T> v, std::integer_sequence<int, Lane...> lanes) {
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    return fold<T, Distance / 2>(v + shuffle<T, (Lane ^ Distance)...>(v, v), lanes);
+  }
+}
+
+template <class T>
+HSIC_INLINE T sum_lanes(Vec<T> v) {
+  return fold<T, kLanes<T> / 2>(v, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Exchanges the off-diagonal quarters of every square of side 2 Side, then of the smaller ones.
+template <class T, int Side, int... Lane>
+HSIC_INLINE void exchange(Vec<T>* v, std::integer_sequence<int, Lane...> lanes) {
+  constexpr int kOther = kLanes<T>;
+  HSIC_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (i & Side) continue;
+    const Vec<T> a = v[i], b = v[i + Side];
+    v[i] = shuffle<T, (Lane & Side ? kOther + Lane - Side : Lane)...>(a, b);
+    v[i + Side] = shuffle<T, (Lane & Side ? kOther + Lane : Lane + Side)...>(a, b);
+  }
+  if constexpr (Side > 1) exchange<T, Side / 2>(v, lanes);
+}
+
+// Transposes a square of kLanes vectors in registers.
+template <class T>
+HSIC_INLINE void transpose(Vec<T>* v) {
+  exchange<T, kLanes<T> / 2>(v, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+template <class T>
+HSIC_INLINE void copy_transposed(const T* from, Index from_stride, T* to, Index to_stride) {
+  Vec<T> v[kLanes<T>];
+  HSIC_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) v[i] = load(from + i * from_stride);
+  transpose<T>(v);
+  HSIC_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) store(to + i * to_stride, v[i]);
+}
+
+// Narrow kernels produce denormals, which many x86 processors handle a hundred times slower.
+class FlushDenormals {
+#if defined(__SSE2__)
+ public:
+  FlushDenormals() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
+  ~FlushDenormals() { _MM_SET_FLUSH_ZERO_MODE(previous_); }
+
+ private:
+  unsigned previous_ = _MM_GET_FLUSH_ZERO_MODE();
+#endif
+};
+
+}  // namespace hsic

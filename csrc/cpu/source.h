@@ -1,0 +1,81 @@
+// Decides, block by block, which tiles of one input of HSIC are computed once and stored.
+//
+// Tiles are stored if the backward pass is to have them, if the input is the same for the whole
+// batch, or if it stands for a mean of Gram matrices. All others are computed where they are used.
+#pragma once
+
+#include <optional>
+
+#include "mixer.h"
+
+namespace hsic {
+
+inline Grid grid_of(const Problem& problem) { return {problem.n(), problem.resources.block}; }
+
+inline Team team_of(const Problem& problem) {
+  const auto& [x, y] = problem.inputs;
+  return Team::for_job(problem.resources.threads, std::max(x.count, y.count), x.n, x.d + y.d);
+}
+
+template <class T>
+class Source {
+ public:
+  Source(const Problem& problem, int side, bool backward)
+      : input_(problem.inputs[side]),
+        grid_(grid_of(problem)),
+        team_(team_of(problem)),
+        backward_(backward),
+        averaged_(problem.averaged(side)),
+        repeated_((input_.count > 1 || problem.outputs() > 1) && all_alike(input_)),
+        kept_pairs_(averaged_ ? nullptr : static_cast<T*>(problem.kept[side])),
+        kept_mean_(averaged_ ? static_cast<T*>(problem.kept[side]) : nullptr),
+        pairs_(repeated_ && !kept_pairs_ ? grid_.block_tiles() * kTileSize : 0),
+        mean_(averaged_ && !kept_mean_ ? grid_.block_tiles() * kTileSize : 0) {
+    if (repeated_ && !(backward && kept_pairs_)) reader_.emplace(input_, grid_);
+    if (averaged_ && !(backward && kept_mean_))
+      mixer_.emplace(input_, grid_, team_, std::vector<double>(input_.count, 1.0 / input_.count));
+  }
+
+  // For reading the input's own members.
+  Stored<T> members(const Block& block) {
+    T* const to = kept_pairs_ ? kept_pairs_ + block.first_tile * kTileSize : pairs_.data();
+    if (!repeated_) {
+      if (!kept_pairs_) return {};
+      const auto content = backward_ ? Stored<T>::pairs : Stored<T>::room_for_pairs;
+      return {content, to, grid_.tiles() * kTileSize};
+    }
+    if (reader_ && computed_ != block.first_tile) {
+      computed_ = block.first_tile;
+      reader_->seek(0, block, {Stored<T>::room_for_pairs, to}, team_);
+      team_.each(block.tiles(), [&](Index t) { reader_->pairs(block.tile(t), nullptr); });
+    }
+    return {Stored<T>::pairs, to};
+  }
+
+  // For reading the matrix that each output of HSIC uses.
+  Stored<T> matrices(const Block& block) {
+    if (!averaged_) return members(block);
+    T* const to = kept_mean_ ? kept_mean_ + block.first_tile * kTileSize : mean_.data();
+    if (mixer_) mixer_->mix(block, members(block), nullptr, to);
+    return {Stored<T>::values, to};
+  }
+
+ private:
+  static bool all_alike(const Input& input) {
+    for (Index member = 1; member < input.count; ++member)
+      if (input.batch_stride != 0 || input.bandwidth(member) != input.bandwidth(0)) return false;
+    return true;
+  }
+
+  Input input_;
+  Grid grid_;
+  Team team_;
+  bool backward_, averaged_, repeated_;
+  T *kept_pairs_, *kept_mean_;
+  Buffer<T> pairs_, mean_;
+  std::optional<Reader<T>> reader_;
+  std::optional<Mixer<T>> mixer_;
+  Index computed_ = -1;
+};
+
+}  // namespace hsic

@@ -1,0 +1,129 @@
+// How a symmetric n x n matrix is cut up. Only the part on and above the diagonal is visited.
+//
+// A block is what scratch memory holds at once. A tile, 64 x 64 and row-major, is what one thread
+// works on in its first-level cache. A tile on the diagonal holds both of its triangles.
+#pragma once
+
+#include "simd.h"
+
+namespace hsic {
+
+constexpr Index kTile = 64, kTileSize = kTile * kTile;
+
+constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
+constexpr Index triangle(Index side) { return side * (side + 1) / 2; }
+
+template <class T>
+struct alignas(64) TileBuffer {
+  T data[kTileSize];
+};
+
+struct Span {
+  Index begin, size;
+
+  Index end() const { return begin + size; }
+  Index tiles() const { return divide_up(size, kTile); }
+  Span tile(Index t) const { return {begin + t * kTile, std::min(kTile, size - t * kTile)}; }
+};
+
+struct Tile {
+  Span rows, cols;
+  Index index;  // Its place among the tiles of its block.
+
+  bool diagonal() const { return rows.begin == cols.begin; }
+};
+
+struct Block {
+  Span rows, cols;
+  Index first_tile;  // How many tiles the blocks before it have.
+
+  bool diagonal() const { return rows.begin == cols.begin; }
+  Index tiles() const { return diagonal() ? triangle(rows.tiles()) : rows.tiles() * cols.tiles(); }
+
+  // The rows that the block touches are one span on the diagonal, and two elsewhere. Their tiles
+  // are numbered through as strips.
+  Index strips() const { return rows.tiles() + (diagonal() ? 0 : cols.tiles()); }
+  Span strip(Index s) const {
+    return s < rows.tiles() ? rows.tile(s) : cols.tile(s - rows.tiles());
+  }
+  Index strip_of(Span span) const {
+    return span.begin < rows.end() ? (span.begin - rows.begin) / kTile
+                                   : rows.tiles() + (span.begin - cols.begin) / kTile;
+  }
+
+  Tile tile(Index row, Index col) const {
+    return {rows.tile(row), cols.tile(col),
+            (diagonal() ? triangle(col) : col * rows.tiles()) + row};
+  }
+  Tile tile(Index index) const {
+    if (!diagonal()) return tile(index % rows.tiles(), index / rows.tiles());
+    Index col = 0;
+    while (triangle(col + 1) <= index) ++col;
+    return tile(index - triangle(col), col);
+  }
+};
+
+struct Grid {
+  Index n, block;
+
+  Index tiles() const { return triangle(divide_up(n, kTile)); }
+  // The most that any one block has.
+  Index block_side() const { return std::min(round_up(n, kTile), block); }
+  Index block_strips() const { return (n > block ? 2 : 1) * block_side() / kTile; }
+  Index block_tiles() const { return n > block ? (block / kTile) * (block / kTile) : tiles(); }
+
+  // Every row meets the spans of columns in rising order, which the backward pass relies on.
+  template <class F>
+  void each_block(F body) const {
+    Index first_tile = 0;
+    for (Index i = 0; i < n; i += block)
+      for (Index j = i; j < n; j += block) {
+        const Block next{{i, std::min(block, n - i)}, {j, std::min(block, n - j)}, first_tile};
+        body(next);
+        first_tile += next.tiles();
+      }
+  }
+};
+
+// Calls body(row, col, offset in the tile) for each vector that holds an entry of the tile.
+template <class T, int Lanes = kLanes<T>, class F>
+HSIC_INLINE void each_vector(const Tile& tile, F body) {
+  const Index rows = tile.rows.size, cols = tile.cols.size;
+  if (cols > kTile - Lanes) {
+    for (Index i = 0; i < rows; ++i) {
+      _Pragma("GCC unroll 4") for (Index j = 0; j < kTile; j += Lanes) body(i, j, i * kTile + j);
+    }
+  } else {
+    for (Index i = 0; i < rows; ++i)
+      for (Index j = 0; j < cols; j += Lanes) body(i, j, i * kTile + j);
+  }
+}
+
+// Calls body(row, col) for each entry whose sign bit is set in test(its vector).
+template <class T, class Test, class F>
+HSIC_INLINE void each_entry_where(const Tile& tile, const T* entries, Test test, F body) {
+  for (Index i = 0; i < tile.rows.size; ++i) {
+    std::uint64_t found = 0;
+    for (Index j = 0; j < tile.cols.size; j += kLanes<T>)
+      found |= std::uint64_t(sign_bits<T>(Bits<T>(test(load(entries + i * kTile + j))))) << j;
+    if (tile.cols.size < kTile) found &= (std::uint64_t(1) << tile.cols.size) - 1;
+    for (; found; found &= found - 1) body(i, Index(__builtin_ctzll(found)));
+  }
+}
+
+// Zeroes the columns past the edge of the matrix.
+template <class T>
+void clear_margin(const Tile& tile, T* entries) {
+  if (tile.cols.size == kTile) return;
+  for (Index i = 0; i < tile.rows.size; ++i)
+    std::fill(entries + i * kTile + tile.cols.size, entries + (i + 1) * kTile, T(0));
+}
+
+template <class T>
+void clear_diagonal(const Tile& tile, T* entries) {
+  if (!tile.diagonal()) return;
+  for (Index i = 0; i < tile.rows.size; ++i) entries[i * kTile + i] = 0;
+}
+
+}  // namespace hsic

@@ -1,0 +1,72 @@
+"""`python -m hsic_kernels`: versions, the state of each back end, and a check of each."""
+
+import platform
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import hsic_kernels
+from hsic_kernels import IMQ, Gaussian, Linear, reference
+from hsic_kernels.backends import BACKENDS, RESERVED, choose
+
+VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
+
+
+def errors(backend: str, device: torch.device) -> tuple[float, float]:
+    """The worst relative errors of values and of gradients, over each function and kernel."""
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    x, bank, weights = random(100, 24) + 1000, random(3, 100, 20), random(100, 100)
+
+    def run(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        leaves = [t.to(device, copy=True).requires_grad_() for t in inputs]
+        result = function(*leaves)
+        total = (result * weights.to(device)).sum() if result.dim() == 2 else result.sum()
+        return result.detach(), torch.cat([g.flatten() for g in torch.autograd.grad(total, leaves)])
+
+    found = []
+    for kernel in Gaussian(), IMQ(6.0), Linear():
+        for name, inputs in ("hsic", (x, bank)), ("conditional_hsic", (x, bank)), ("gram", (x,)):
+            got = run(partial(getattr(hsic_kernels, name), kernel=kernel, backend=backend), *inputs)
+            exact = run(partial(getattr(reference, name), kernel=kernel), *inputs)
+            found.append(
+                [float((a - b).norm() / b.norm()) for a, b in zip(got, exact, strict=True)]
+            )
+    value, gradient = torch.tensor(found).amax(0).tolist()  # Unlike max(), this hands on a NaN.
+    return value, gradient
+
+
+def check(backend: str, device: torch.device) -> tuple[bool, str]:
+    try:
+        value, gradient = errors(backend, device)
+    except Exception as error:  # The report goes on to the other back ends.
+        return False, f"FAILED: {type(error).__name__}: {error}"
+    passed = value <= VALUE_TOLERANCE and gradient <= GRADIENT_TOLERANCE
+    verdict = "ok" if passed else "FAILED"
+    return passed, f"{verdict}: value within {value:.0e}, gradient within {gradient:.0e}"
+
+
+def main() -> int:
+    print(f"hsic-kernels {hsic_kernels.__version__}, torch {torch.__version__}")
+    print(f"Python {platform.python_version()}, {platform.system()} on {platform.machine()}")
+    devices = [torch.device("cpu")] + [torch.device("cuda")] * torch.cuda.is_available()
+    all_passed = True
+    for device in devices:
+        name = f" ({torch.cuda.get_device_name()})" if device.type == "cuda" else ""
+        print(f"\nOn {device}{name}, auto takes {choose('auto', device)}.")
+        for name, backend in BACKENDS.items():
+            if obstacle := backend.obstacle(device):
+                print(f"  {name:7}unavailable: {obstacle}")
+                continue
+            passed, verdict = check(name, device)
+            all_passed &= passed
+            print(f"  {name:7}{verdict} ({backend.describe()})")
+        for name in RESERVED:
+            print(f"  {name:7}unavailable: not in this version")
+    return 0 if all_passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,70 @@
+"""What a back end implements."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.problem import Operand, Problem
+
+
+class State(NamedTuple):
+    """What the forward pass leaves for the backward pass."""
+
+    offsets: Tensor  # (outputs, 2, n) float64: Estimator.offsets of the matrices of x and y.
+    kept_x: Tensor  # Flat, of the result's type and in the back end's own layout. Often empty.
+    kept_y: Tensor
+
+
+class Gradient(NamedTuple):
+    """Where an operand's gradients go. None means not asked for."""
+
+    data: Tensor | None  # (members, n, d), of the result's type.
+    sigma: Tensor | None  # (members,) float64, even if the members share one bandwidth.
+
+    @property
+    def wanted(self) -> bool:
+        return self.data is not None or self.sigma is not None
+
+
+class Backend(ABC):
+    """Fills in contiguous outputs that the caller allocated and did not initialise.
+
+    Shapes have been checked, and no operand is empty. Inputs and incoming gradients have any
+    strides. A bandwidth that is not positive and finite must give NaN.
+    """
+
+    @abstractmethod
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why this back end cannot run on the device, or None if it can."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words on how it runs here."""
+
+    def kept_sizes(self, problem: Problem) -> tuple[int, int]:
+        """The lengths of State.kept_x and State.kept_y, from shapes and types alone."""
+        return 0, 0
+
+    @abstractmethod
+    def hsic_forward(self, problem: Problem, values: Tensor, state: State) -> None:
+        """Writes `values`, (outputs,), and `state`."""
+
+    @abstractmethod
+    def hsic_backward(
+        self, problem: Problem, state: State, incoming: Tensor, to_x: Gradient, to_y: Gradient
+    ) -> None:
+        """Writes the gradients of the sum of incoming times values. Leaves `state` as it is."""
+
+    @abstractmethod
+    def gram_forward(self, x: Operand, centred: bool, matrices: Tensor) -> None:
+        """Writes `matrices`, (members, n, n)."""
+
+    @abstractmethod
+    def gram_backward(self, x: Operand, centred: bool, incoming: Tensor, to_x: Gradient) -> None:
+        """Writes the gradients of the sum of incoming times matrices."""
+
+    @abstractmethod
+    def median(self, x: Operand, sigmas: Tensor, slopes: Tensor | None) -> None:
+        """Writes each member's sigma by the rule of hsic_kernels.median, and dsigma/dx."""

@@ -1,0 +1,42 @@
+"""Finds and loads the compiled libraries, or says why they are missing."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+import torch  # noqa: F401  Loaded first, so that the libraries share its OpenMP threads.
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def instruction_sets() -> list[str]:
+    """Those that were built and that this processor runs, best first. Raises ImportError."""
+    # Only the portable library is safe to load before the processor has been asked.
+    supported = load("portable").instruction_sets()
+    return [name for name in supported if find_spec(f"hsic_kernels._cpu_{name}")]
+
+
+def load(instruction_set: str) -> ModuleType:
+    name = f"hsic_kernels._cpu_{instruction_set}"
+    if not find_spec(name):
+        raise ImportError(why_missing())
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise ImportError(f"its native library does not load ({error}). Install it again") from None
+
+
+def why_missing() -> str:
+    note = _PACKAGE / "_build_error.txt"
+    if note.exists():
+        return (
+            f"the C++ compiler failed during installation ({note.read_text(encoding='utf-8')}). "
+            "Install g++ or clang++, then install hsic-kernels again with --no-cache-dir"
+        )
+    if (_PACKAGE.parent / "csrc").is_dir():
+        return (
+            f"it was imported from the source folder {_PACKAGE.parent}, which has no native "
+            "library. Run `pip install -e .` there, or start Python in another folder"
+        )
+    return f"{_PACKAGE} has no native library. Install hsic-kernels again"

@@ -1,0 +1,185 @@
+"""The "torch" back end: plain PyTorch in float64, for any device.
+
+It visits the square tiles on and above the diagonal, for all members of a batch at once, and
+computes them again for the backward pass. With G = d(result)/dK and W = G∘slope,
+
+    dx_i = -2/sigma² sum over j of W_ij (x_i - x_j),    dsigma = sum of W∘s / sigma,
+
+and for the linear kernel dX = 2 G X.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from hsic_kernels import median
+from hsic_kernels.backends.interface import Backend, Gradient, State
+from hsic_kernels.estimators import Estimator
+from hsic_kernels.problem import Operand, Problem
+from hsic_kernels.tiles import Tiles, without_diagonal
+
+
+class TorchBackend(Backend):
+    """`entries` is the size of a tile, over all members. By default it suits the device."""
+
+    def __init__(self, entries: int | None = None) -> None:
+        self._entries = entries
+
+    def obstacle(self, device: torch.device) -> str | None:
+        return None
+
+    def describe(self) -> str:
+        return "tiled PyTorch in float64"
+
+    def hsic_forward(self, problem: Problem, values: Tensor, state: State) -> None:
+        x, y = _tiles(problem.x), _tiles(problem.y)
+        sums = state.offsets.zero_()
+        products = sums.new_zeros(problem.outputs)
+        for rows, cols in self._spans(problem.x, problem.y):
+            first, second = x.values(x.pairs(rows, cols)), y.values(y.pairs(rows, cols))
+            if problem.average:
+                second = second.mean(0, keepdim=True)
+            if problem.unbiased and rows == cols:
+                first, second = without_diagonal(first), without_diagonal(second)
+            products += (first * second).sum((1, 2)) * _copies(rows, cols)
+            _add_row_sums(sums[:, 0], first, rows, cols)
+            _add_row_sums(sums[:, 1], second, rows, cols)
+        values.copy_(problem.estimator.value(products, sums[:, 0], sums[:, 1]))
+        sums.copy_(problem.estimator.offsets(sums))
+
+    def hsic_backward(
+        self, problem: Problem, state: State, incoming: Tensor, to_x: Gradient, to_y: Gradient
+    ) -> None:
+        tiles = _tiles(problem.x), _tiles(problem.y)
+        pullbacks = _Pullback(tiles[0], to_x), _Pullback(tiles[1], to_y)
+        weights = incoming.double()[:, None, None] * problem.estimator.scale
+        for rows, cols in self._spans(problem.x, problem.y):
+            pairs = [side.pairs(rows, cols) for side in tiles]
+            for own, other in (0, 1), (1, 0):
+                if not (to_x, to_y)[own].wanted:
+                    continue
+                g = tiles[other].values(pairs[other])
+                if problem.average and other == 1:
+                    g = g.mean(0, keepdim=True)
+                g = weights * _centre(g, state.offsets[:, other], rows, cols)
+                if problem.unbiased and rows == cols:
+                    g = without_diagonal(g)
+                if problem.average and own == 1:
+                    g = g.sum(0, keepdim=True) / problem.y.members
+                elif (problem.x, problem.y)[own].members == 1:
+                    g = g.sum(0, keepdim=True)
+                pullbacks[own].add(g, pairs[own], rows, cols)
+        for pullback in pullbacks:
+            pullback.finish()
+
+    def gram_forward(self, x: Operand, centred: bool, matrices: Tensor) -> None:
+        tiles, spans = _tiles(x, centred), list(self._spans(x))
+        offsets = matrices.new_zeros(matrices.shape[:2], dtype=torch.float64)
+        if centred:
+            for rows, cols in spans:
+                _add_row_sums(offsets, tiles.values(tiles.pairs(rows, cols)), rows, cols)
+            offsets = Estimator.of(x.data.shape[1]).offsets(offsets)
+        for rows, cols in spans:
+            tile = _centre(tiles.values(tiles.pairs(rows, cols)), offsets, rows, cols)
+            if rows == cols:
+                tile = (tile + tile.mT) / 2  # A matrix product need not be symmetric to the bit.
+            matrices[:, rows, cols] = tile
+            matrices[:, cols, rows] = tile.mT
+
+    def gram_backward(self, x: Operand, centred: bool, incoming: Tensor, to_x: Gradient) -> None:
+        def symmetric(rows: slice, cols: slice) -> Tensor:
+            return (incoming[:, rows, cols].double() + incoming[:, cols, rows].mT) / 2
+
+        tiles, spans = _tiles(x, centred), list(self._spans(x))
+        offsets = incoming.new_zeros(incoming.shape[:2], dtype=torch.float64)
+        if centred:
+            for rows, cols in spans:
+                _add_row_sums(offsets, symmetric(rows, cols), rows, cols)
+            offsets = Estimator.of(x.data.shape[1]).offsets(offsets)
+        pullback = _Pullback(tiles, to_x)
+        for rows, cols in spans:
+            g = _centre(symmetric(rows, cols), offsets, rows, cols)
+            pullback.add(g, tiles.pairs(rows, cols), rows, cols)
+        pullback.finish()
+
+    def median(self, x: Operand, sigmas: Tensor, slopes: Tensor | None) -> None:
+        for member, data in enumerate(x.data):
+            sigmas[member], tied = median.find(data)
+            if slopes is None:
+                continue
+            one = Operand(data[None], None, x.kernel)
+            rows_of = Tiles(one, centred=False).rows
+            total = torch.zeros_like(one.data, dtype=torch.float64)
+            count = total.new_zeros(())
+            for rows, cols in self._spans(one):
+                w = tied[None, rows, cols].double()
+                count += w.sum()
+                total[:, rows] += _weighted_differences(w, rows_of(rows), rows_of(cols))
+                total[:, cols] += _weighted_differences(w.mT, rows_of(cols), rows_of(rows))
+            slopes[member] = total[0] / (count.clamp(min=1) * sigmas[member])
+
+    def _spans(self, *operands: Operand) -> Iterator[tuple[slice, slice]]:
+        data = operands[0].data
+        # On a CPU a tile should stay in the cache. Elsewhere it should be worth a launch.
+        entries = self._entries or (1 << 18 if data.is_cpu else 1 << 22)
+        side = max(math.isqrt(entries // max(x.members for x in operands)), 16)
+        for i in range(0, data.shape[1], side):
+            for j in range(i, data.shape[1], side):
+                yield slice(i, i + side), slice(j, j + side)
+
+
+class _Pullback:
+    """Sums one operand's gradients over the tiles of G."""
+
+    def __init__(self, tiles: Tiles, to: Gradient) -> None:
+        self._tiles, self._to = tiles, to
+        self._data = None if to.data is None else torch.zeros_like(to.data, dtype=torch.float64)
+        if to.sigma is not None:
+            to.sigma.zero_()
+
+    def add(self, g: Tensor, pairs: Tensor, rows: slice, cols: slice) -> None:
+        radial, sigma = self._tiles.radial, self._tiles.sigma
+        # Equal rows pull on each other with nothing but rounding error.
+        w = g * (radial.slope(pairs) * (pairs != 0)) if radial else g
+        if self._to.sigma is not None:
+            self._to.sigma.add_((w * pairs).sum((1, 2)) * _copies(rows, cols) / sigma.flatten())
+        if self._data is None:
+            return
+
+        def pull(w: Tensor, own: Tensor, other: Tensor) -> Tensor:
+            return -2 / sigma**2 * _weighted_differences(w, own, other) if radial else 2 * w @ other
+
+        a, b = self._tiles.rows(rows), self._tiles.rows(cols)
+        self._data[:, rows] += pull(w, a, b)
+        if rows != cols:
+            self._data[:, cols] += pull(w.mT, b, a)
+
+    def finish(self) -> None:
+        if self._to.data is not None and self._data is not None:
+            self._to.data.copy_(self._data)
+
+
+def _tiles(x: Operand, centred: bool = True) -> Tiles:
+    """A batch of stride 0 is computed once, and broadcasts."""
+    return Tiles(x.first() if x.repeated else x, centred)
+
+
+def _copies(rows: slice, cols: slice) -> int:
+    return 1 if rows == cols else 2
+
+
+def _add_row_sums(sums: Tensor, tile: Tensor, rows: slice, cols: slice) -> None:
+    sums[:, rows] += tile.sum(2)
+    if rows != cols:
+        sums[:, cols] += tile.sum(1)
+
+
+def _centre(tile: Tensor, offsets: Tensor, rows: slice, cols: slice) -> Tensor:
+    return tile - (offsets[:, rows, None] + offsets[:, None, cols])
+
+
+def _weighted_differences(w: Tensor, own: Tensor, other: Tensor) -> Tensor:
+    """The sum over j of w_ij (own_i - other_j)."""
+    return w.sum(-1, keepdim=True) * own - w @ other

@@ -1,0 +1,75 @@
+"""Checks of the public functions' arguments. Each error names the argument and its value."""
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.kernels import Kernel, Linear, Radial, check_bandwidth
+
+
+def as_batch(argument: str, x: Tensor) -> Tensor:
+    """Returns a (batch, n, d) view."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{argument} must be a torch.Tensor, got {type(x).__name__}")
+    if x.is_complex() or x.is_quantized:
+        raise TypeError(f"{argument} must hold real numbers, got {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        layout = "a nested one" if x.is_nested else x.layout
+        raise TypeError(f"{argument} must be a dense tensor, got {layout}")
+    if not 1 <= x.dim() <= 3:
+        hint = f"; for one row a sample, pass {argument}.flatten(1)" if x.dim() > 3 else ""
+        raise ValueError(
+            f"{argument} must have shape (n,), (n, d) or (batch, n, d), got {tuple(x.shape)}{hint}"
+        )
+    if x.dim() == 1:
+        return x[None, :, None]
+    if x.shape[-1] == 0:
+        raise ValueError(f"{argument} must have at least one column, got shape {tuple(x.shape)}")
+    return x.unsqueeze(0) if x.dim() == 2 else x
+
+
+def check_rows(argument: str, x: Tensor, least: int, purpose: str) -> None:
+    if x.shape[1] < least:
+        raise ValueError(f"{purpose} needs n >= {least} rows, but {argument} has n = {x.shape[1]}")
+
+
+def check_pair(arguments: tuple[str, str], x: Tensor, y: Tensor, unbiased: bool) -> None:
+    first, second = arguments
+    if x.device != y.device:
+        raise ValueError(
+            f"{first} and {second} must be on the same device, got {x.device} and {y.device}"
+        )
+    if x.shape[1] != y.shape[1]:
+        raise ValueError(
+            f"{first} and {second} must have the same number of rows, "
+            f"got {x.shape[1]} and {y.shape[1]}"
+        )
+    if unbiased:
+        check_rows(first, x, 4, "unbiased HSIC")
+    check_rows(first, x, 2, "HSIC")
+
+
+def check_kernel(argument: str, kernel: Kernel) -> None:
+    if not isinstance(kernel, (Radial, Linear)):
+        raise TypeError(f"{argument} must be Gaussian(), IMQ() or Linear(), got {kernel!r}")
+
+
+def bandwidth(argument: str, kernel: Kernel, members: int, device: torch.device) -> Tensor | None:
+    """Returns the kernel's own sigma, if it has one, as float64 of shape (1,) or (members,)."""
+    check_kernel(argument, kernel)
+    if isinstance(kernel, Linear) or kernel.sigma is None:
+        return None
+    sigma, argument = kernel.sigma, f"{argument}.sigma"
+    if not isinstance(sigma, Tensor):
+        return torch.full((1,), float(sigma), dtype=torch.float64, device=device)
+    if sigma.is_complex() or sigma.dtype == torch.bool:
+        raise TypeError(f"{argument} must hold real numbers, got {sigma.dtype}")
+    if sigma.numel() != 1 and sigma.shape != (members,):
+        other = f" or shape ({members},)" if members != 1 else ""
+        raise ValueError(f"{argument} must have one element{other}, got {tuple(sigma.shape)}")
+    sigma = sigma.reshape(-1)
+    # Reading the value elsewhere would wait for the device or break the graph. There, a bad
+    # bandwidth gives NaN.
+    if sigma.is_cpu and not torch.compiler.is_compiling():
+        for value in sigma.tolist():
+            check_bandwidth(argument, value)
+    return sigma.to(device).double()

@@ -1,0 +1,100 @@
+"""The public functions."""
+
+import torch
+from torch import Tensor
+
+from hsic_kernels import backends, checks, routes
+from hsic_kernels.kernels import Gaussian, Kernel
+
+
+def hsic(
+    x: Tensor,
+    y: Tensor,
+    kernel: Kernel = Gaussian(),
+    kernel_y: Kernel | None = None,
+    *,
+    unbiased: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """The Hilbert-Schmidt independence criterion between the rows of x and the rows of y.
+
+    Args:
+        x, y: (n,), (n, d) or (batch, n, d). Batches broadcast, and the widths may differ.
+        kernel: The kernel for x, and for y unless `kernel_y` is given.
+        unbiased: Song et al.'s (2012) estimator, which can be negative, in place of
+            tr(KHLH) / (n - 1)².
+        backend: "auto", "cpp" or "torch".
+
+    Returns:
+        A scalar, or (batch,). float64 if either input is, and float32 otherwise.
+    """
+    xs, ys = checks.as_batch("x", x), checks.as_batch("y", y)
+    checks.check_pair(("x", "y"), xs, ys, unbiased)
+    if xs.shape[0] != ys.shape[0] and xs.shape[0] != 1 and ys.shape[0] != 1:
+        raise ValueError(
+            f"the batch sizes of x and y must be equal or 1, got {xs.shape[0]} and {ys.shape[0]}"
+        )
+    xs, ys = _with_float64(xs), _with_float64(ys)
+    argument_y, kernel_y = ("kernel", kernel) if kernel_y is None else ("kernel_y", kernel_y)
+    sigma_x = checks.bandwidth("kernel", kernel, xs.shape[0], xs.device)
+    sigma_y = checks.bandwidth(argument_y, kernel_y, ys.shape[0], ys.device)
+    backend = backends.choose(backend, xs.device)
+    value = routes.hsic(
+        xs, sigma_x, ys, sigma_y, kernel.name, kernel_y.name, bool(unbiased), False, backend
+    )
+    return _result(value, x.device, batched=x.dim() == 3 or y.dim() == 3)
+
+
+def conditional_hsic(
+    q: Tensor, bank: Tensor, kernel: Kernel = Gaussian(), *, backend: str = "auto"
+) -> Tensor:
+    """The mean over classes c of the biased hsic(q, bank[c]).
+
+    It takes one Gram matrix of q, and one backward product, however many classes there are.
+
+    Args:
+        q: (n,), (n, d) or (batch, n, d). Each entry of a batch meets every class.
+        bank: (classes, n, d). Its width may differ from that of q.
+
+    Returns:
+        A scalar, or (batch,).
+    """
+    qs, banks = checks.as_batch("q", q), checks.as_batch("bank", bank)
+    if bank.dim() != 3 or bank.shape[0] == 0:
+        raise ValueError(
+            f"bank must have shape (classes, n, d) with classes >= 1, got {tuple(bank.shape)}"
+        )
+    checks.check_pair(("q", "bank"), qs, banks, unbiased=False)
+    qs, banks = _with_float64(qs), _with_float64(banks)
+    sigma = checks.bandwidth("kernel", kernel, 1, qs.device)
+    backend = backends.choose(backend, qs.device)
+    value = routes.hsic(qs, sigma, banks, sigma, kernel.name, kernel.name, False, True, backend)
+    return _result(value, q.device, batched=q.dim() == 3)
+
+
+def gram(
+    x: Tensor, kernel: Kernel = Gaussian(), *, centered: bool = False, backend: str = "auto"
+) -> Tensor:
+    """The Gram matrix K of the rows of x, or HKH if `centered`.
+
+    Args:
+        x: (n,), (n, d) or (batch, n, d).
+
+    Returns:
+        (n, n), or (batch, n, n).
+    """
+    xs = _with_float64(checks.as_batch("x", x))
+    checks.check_rows("x", xs, 1, "a Gram matrix")
+    sigma = checks.bandwidth("kernel", kernel, xs.shape[0], xs.device)
+    backend = backends.choose(backend, xs.device)
+    matrices = routes.gram(xs, sigma, kernel.name, bool(centered), backend)
+    return _result(matrices, x.device, batched=x.dim() == 3)
+
+
+def _with_float64(x: Tensor) -> Tensor:
+    """Every back end sums in float64, which Apple's GPUs lack, so their work goes to the host."""
+    return x.cpu() if x.is_mps else x
+
+
+def _result(batch: Tensor, device: torch.device, batched: bool) -> Tensor:
+    return (batch if batched else batch.squeeze(0)).to(device)

@@ -1,0 +1,62 @@
+"""What is to be computed, in the one form that the layers below the public functions see."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.estimators import Estimator
+
+
+class Operand(NamedTuple):
+    """An input and its kernel."""
+
+    data: Tensor  # (members, n, d), of any real type and with any strides.
+    sigma: Tensor | None  # float64, (1,) or (members,). The linear kernel has none.
+    kernel: str
+
+    @property
+    def members(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of results."""
+        return torch.float64 if self.data.dtype == torch.float64 else torch.float32
+
+    @property
+    def repeated(self) -> bool:
+        """Whether there are several members, and the strides show them to be the same."""
+        one_sigma = self.sigma is None or self.sigma.shape[0] == 1 or self.sigma.stride(0) == 0
+        return self.members > 1 and self.data.stride(0) == 0 and one_sigma
+
+    def first(self) -> "Operand":
+        return Operand(self.data[:1], None if self.sigma is None else self.sigma[:1], self.kernel)
+
+
+class Problem(NamedTuple):
+    """HSIC of each member of x with the same member of y. An operand with one member broadcasts.
+
+    With `average`, each member of x meets the mean of the Gram matrices of all members of y.
+    """
+
+    x: Operand
+    y: Operand
+    unbiased: bool
+    average: bool
+
+    @property
+    def n(self) -> int:
+        return self.x.data.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.x.members if self.average or self.y.members == 1 else self.y.members
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64 if self.x.dtype == torch.float64 else self.y.dtype
+
+    @property
+    def estimator(self) -> Estimator:
+        return Estimator.of(self.n, self.unbiased)
