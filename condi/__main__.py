@@ -1,0 +1,3 @@
+from condi.cli import main
+
+main(prog_name="condi")

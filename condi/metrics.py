@@ -1,0 +1,35 @@
+"""Detection metrics by the paper's protocol. Outliers are the positive class."""
+
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
+from torch import Tensor
+
+INLIERS_PER_OUTLIER, DRAWS = 5, 10
+
+
+class Detection(NamedTuple):
+    fpr95: float  # The share of inliers flagged when 95% of outliers are caught.
+    auroc: float
+    aupr: float
+
+
+def detection(inlier_scores: Tensor, outlier_scores: Tensor) -> Detection:
+    truth = np.repeat([0, 1], [len(inlier_scores), len(outlier_scores)])
+    scores = np.concatenate([inlier_scores.numpy(), outlier_scores.numpy()])
+    flagged, caught, _ = roc_curve(truth, scores, drop_intermediate=False)
+    return Detection(
+        float(flagged[np.searchsorted(caught, 0.95)]),
+        float(roc_auc_score(truth, scores)),
+        float(average_precision_score(truth, scores)),
+    )
+
+
+def mean_detection(inlier_scores: Tensor, outlier_scores: Tensor, seed: int) -> Detection:
+    """The mean over DRAWS draws of one outlier for every five inliers. The seed fixes the draws."""
+    random = np.random.default_rng(seed)
+    size = max(1, len(inlier_scores) // INLIERS_PER_OUTLIER)
+    draws = [random.permutation(len(outlier_scores))[:size].tolist() for _ in range(DRAWS)]
+    found = [detection(inlier_scores, outlier_scores[draw]) for draw in draws]
+    return Detection(*np.mean(found, axis=0).tolist())

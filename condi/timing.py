@@ -1,0 +1,61 @@
+"""Times the fused loss beside the paper's formulation."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from condi import paper
+from hsic_kernels import Gaussian, conditional_hsic
+
+
+class Comparison(NamedTuple):
+    """Medians over the rounds, for a forward plus a backward pass."""
+
+    fused_seconds: float
+    paper_seconds: float
+    speedup: float  # The median of each round's own ratio, which drift in the machine leaves alone.
+
+
+def interleave(
+    functions: Sequence[Callable[[], object]], rounds: int, turn_seconds: float = 0.03
+) -> list[list[float]]:
+    """Runs the functions in turns, and returns the seconds per call of each in each round."""
+
+    def turn(function: Callable[[], object]) -> float:
+        calls, start = 0, time.perf_counter()
+        while True:
+            function()
+            calls, elapsed = calls + 1, time.perf_counter() - start
+            if elapsed >= turn_seconds:
+                return elapsed / calls
+
+    timings = [[turn(function) for function in functions] for _ in range(1 + rounds)]
+    return [list(seconds) for seconds in zip(*timings[1:], strict=True)]  # Round 0 warms up.
+
+
+def value_and_gradient(loss: Callable[[Tensor], Tensor], q: Tensor) -> tuple[Tensor, Tensor]:
+    value = loss(q)
+    return value.detach(), torch.autograd.grad(value, q)[0]
+
+
+def compare(q: Tensor, bank: Tensor, sigma: float, rounds: int) -> Comparison:
+    q = q.detach().requires_grad_()
+    losses = (
+        partial(conditional_hsic, bank=bank, kernel=Gaussian(sigma)),
+        partial(paper.conditional_hsic, bank=bank, sigma=sigma),
+    )
+    fused, plain = interleave([partial(value_and_gradient, loss, q) for loss in losses], rounds)
+    ratios = [slow / fast for fast, slow in zip(fused, plain, strict=True)]
+    return Comparison(*(statistics.median(values) for values in (fused, plain, ratios)))
+
+
+def random_features(classes: int, n: int, d: int) -> tuple[Tensor, Tensor, float]:
+    """Returns q, a bank, and a sigma at their typical distance, so that K is far from I."""
+    random = torch.Generator().manual_seed(0)
+    q, bank = torch.randn(n, d, generator=random), torch.randn(classes, n, d, generator=random)
+    return q, bank, (2 * d) ** 0.5
