@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shlex
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 BUILD_ERRORS = (CCompilerError, ExecError, PlatformError)
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wno-psabi"]
+FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))  # Last, so that they win.
 
 # instruction_sets() in csrc/cpu/module.cpp asks the processor for the same features.
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}

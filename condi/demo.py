@@ -74,7 +74,7 @@ def _timing_table() -> Table:
     table = _table(("Size of", "(classes, n, d)"), ("Fused", "Paper's formulation", "Speed-up"))
     shapes = {"this demo": (digits.CLASSES, QUEUE, FEATURES), "CIFAR-100": CIFAR_100_SHAPE}
     for name, shape in shapes.items():
-        fused, paper, speedup = timing.compare(*timing.random_features(*shape), rounds=7)
+        fused, paper, speedup = timing.compare(*timing.random_features(*shape), rounds=5)
         table.add_row(
             name, str(shape), f"{fused * 1e3:.2f} ms", f"{paper * 1e3:.2f} ms", f"{speedup:.1f}x"
         )

@@ -22,17 +22,18 @@ class Comparison(NamedTuple):
 
 
 def interleave(
-    functions: Sequence[Callable[[], object]], rounds: int, turn_seconds: float = 0.03
+    functions: Sequence[Callable[[], object]], rounds: int, turn_seconds: float = 0.06
 ) -> list[list[float]]:
     """Runs the functions in turns, and returns the seconds per call of each in each round."""
 
     def turn(function: Callable[[], object]) -> float:
-        calls, start = 0, time.perf_counter()
-        while True:
+        # The median, because one call pays for handing back the memory that the last turn freed.
+        seconds: list[float] = []
+        while len(seconds) < 3 or sum(seconds) < turn_seconds:
+            start = time.perf_counter()
             function()
-            calls, elapsed = calls + 1, time.perf_counter() - start
-            if elapsed >= turn_seconds:
-                return elapsed / calls
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds)
 
     timings = [[turn(function) for function in functions] for _ in range(1 + rounds)]
     return [list(seconds) for seconds in zip(*timings[1:], strict=True)]  # Round 0 warms up.

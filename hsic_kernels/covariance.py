@@ -13,7 +13,7 @@ from hsic_kernels.problem import Problem
 
 # In multiply-adds of the fused float32 tiles: what one of this route costs, what it costs to
 # widen and centre a number, and what its calls cost whatever their size.
-_PRODUCT_COST, _NUMBER_COST, _FIXED_COST = 5, 200, 1e7
+_PRODUCT_COST, _NUMBER_COST, _FIXED_COST = 4, 150, 3e6
 # What a fused tile spends on each pair besides the products, as a number of columns.
 _PAIR_COST = 48
 

@@ -40,7 +40,16 @@ def hsic(
     sigma_y = checks.bandwidth(argument_y, kernel_y, ys.shape[0], ys.device)
     backend = backends.choose(backend, xs.device)
     value = routes.hsic(
-        xs, sigma_x, ys, sigma_y, kernel.name, kernel_y.name, bool(unbiased), False, backend
+        xs,
+        sigma_x,
+        ys,
+        sigma_y,
+        kernel.name,
+        kernel_y.name,
+        bool(unbiased),
+        False,
+        backend,
+        routes.REVISION,
     )
     return _result(value, x.device, batched=x.dim() == 3 or y.dim() == 3)
 
@@ -68,7 +77,9 @@ def conditional_hsic(
     qs, banks = _with_float64(qs), _with_float64(banks)
     sigma = checks.bandwidth("kernel", kernel, 1, qs.device)
     backend = backends.choose(backend, qs.device)
-    value = routes.hsic(qs, sigma, banks, sigma, kernel.name, kernel.name, False, True, backend)
+    value = routes.hsic(
+        qs, sigma, banks, sigma, kernel.name, kernel.name, False, True, backend, routes.REVISION
+    )
     return _result(value, q.device, batched=q.dim() == 3)
 
 
@@ -87,7 +98,7 @@ def gram(
     checks.check_rows("x", xs, 1, "a Gram matrix")
     sigma = checks.bandwidth("kernel", kernel, xs.shape[0], xs.device)
     backend = backends.choose(backend, xs.device)
-    matrices = routes.gram(xs, sigma, kernel.name, bool(centered), backend)
+    matrices = routes.gram(xs, sigma, kernel.name, bool(centered), backend, routes.REVISION)
     return _result(matrices, x.device, batched=x.dim() == 3)
 
 

@@ -4,12 +4,20 @@ torch.compile records a call of either as one node and then traces through it, s
 about strides and gradients are free to use any Python.
 """
 
+import zlib
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
 from hsic_kernels import autograd, covariance, median, ops
 from hsic_kernels.kernels import Linear
 from hsic_kernels.problem import Operand, Problem
+
+# The compiler caches what it traced on disk, keyed by the node alone. With this argument in the
+# node, an upgrade of this package does not run what an older one left there.
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+REVISION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES)).to_bytes(4, "big").hex()
 
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
@@ -50,6 +58,7 @@ def _hsic(
     unbiased: bool,
     average: bool,
     backend: str,
+    revision: str = "",
 ) -> Tensor:
     asked = Problem(Operand(x, sigma_x, kernel_x), Operand(y, sigma_y, kernel_y), unbiased, average)
     if asked.outputs == 0:
@@ -64,12 +73,14 @@ def _hsic(
     return _repeat(autograd.HSIC.apply(*tensors, options, _needs_grad(*tensors)), asked.outputs)
 
 
-def _gram(x: Tensor, sigma: Tensor | None, kernel: str, centred: bool, backend: str) -> Tensor:
+def _gram(
+    x: Tensor, sigma: Tensor | None, kernel: str, centred: bool, backend: str, revision: str = ""
+) -> Tensor:
     asked = Operand(x, sigma, kernel)
     if asked.members == 0:
         return _nothing((0, x.shape[1], x.shape[1]), asked.dtype, x, sigma)
     return _repeat(autograd.Gram.apply(*_prepare(asked, backend), centred, backend), asked.members)
 
 
-hsic = ops.define_composite(f"hsic({ops.HSIC_ARGUMENTS}) -> Tensor", _hsic)
-gram = ops.define_composite(f"gram({ops.GRAM_ARGUMENTS}) -> Tensor", _gram)
+hsic = ops.define_composite(f"hsic({ops.HSIC_ARGUMENTS}, str revision='') -> Tensor", _hsic)
+gram = ops.define_composite(f"gram({ops.GRAM_ARGUMENTS}, str revision='') -> Tensor", _gram)

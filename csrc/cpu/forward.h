@@ -11,16 +11,28 @@
 
 namespace hsic {
 
-// Of the entries off the diagonal.
+// Sums over the entries off the diagonal. Only products[0][1] is needed for HSIC. The others tell
+// how much of the entries cancels.
+struct Totals {
+  double products[2][2] = {};  // Of K∘K, K∘L and L∘L. [1][0] is not used.
+  double squared_products = 0;
+
+  void add(const Totals& other, double copies) {
+    for (int a = 0; a < 2; ++a)
+      for (int b = a; b < 2; ++b) products[a][b] += copies * other.products[a][b];
+    squared_products += copies * other.squared_products;
+  }
+};
+
 struct TileSums {
   double rows[2][kTile], cols[2][kTile];
-  double products, squared_products;
+  Totals totals;
 };
 
 template <class T>
 void sum_tile(const Tile& tile, const T* k, const T* l, TileSums& sums) {
   constexpr int kVecs = kTile / kWideLanes;
-  Wide k_cols[kVecs] = {}, l_cols[kVecs] = {}, products[2] = {}, squares[2] = {};
+  Wide k_cols[kVecs] = {}, l_cols[kVecs] = {}, kk{}, kl{}, ll{}, squares{};
   for (Index i = 0; i < tile.rows.size; ++i) {
     Wide k_row{}, l_row{};
     HSIC_UNROLL
@@ -29,18 +41,23 @@ void sum_tile(const Tile& tile, const T* k, const T* l, TileSums& sums) {
       const Wide a = load_wide(k + at), b = load_wide(l + at), product = a * b;
       k_row += a, k_cols[v] += a;
       l_row += b, l_cols[v] += b;
-      products[v % 2] += product;
-      squares[v % 2] += product * product;
+      kl += product;
+      if (kSingle<T>) kk += a * a, ll += b * b, squares += product * product;
     }
     sums.rows[0][i] = sum_lanes<double>(k_row);
     sums.rows[1][i] = sum_lanes<double>(l_row);
   }
   std::memcpy(sums.cols[0], k_cols, sizeof k_cols);
   std::memcpy(sums.cols[1], l_cols, sizeof l_cols);
-  const double copies = tile.diagonal() ? 1 : 2;
-  sums.products = copies * sum_lanes<double>(products[0] + products[1]);
-  sums.squared_products = copies * sum_lanes<double>(squares[0] + squares[1]);
+  sums.totals = {{{sum_lanes<double>(kk), sum_lanes<double>(kl)}, {0, sum_lanes<double>(ll)}},
+                 sum_lanes<double>(squares)};
 }
+
+// What float32 entries cannot vouch for, because too much of them cancelled.
+struct Doubts {
+  std::vector<Index> values;
+  bool gradients = false;
+};
 
 // Turns the row sums of a matrix into the offsets that centre it.
 inline void to_offsets(const Estimator& estimator, double* sums, Index n) {
@@ -57,18 +74,16 @@ class Forward {
         diagonals_(problem.outputs() * 2 * n_),
         totals_(problem.outputs()) {}
 
-  // Returns the outputs whose value is so far below its terms that float32 cannot vouch for it.
   // `biased` is the estimator that a value near zero is judged against.
-  std::vector<Index> run(const Estimator& biased, T* values) {
+  Doubts run(const Estimator& biased, T* values) {
     sum_tiles();
-    std::vector<Index> doubtful;
+    Doubts doubts;
     for (Index output = 0; output < problem_.outputs(); ++output) {
       const Estimator& estimator = problem_.estimator;
-      const double value = estimate(estimator, output);
-      const double size = std::max(std::abs(value), estimate(biased, output));
-      const double terms = estimator.scale * std::sqrt(totals_[output].squared_products);
-      if (kSingle<T> && !(terms <= kMostCancellation * size)) doubtful.push_back(output);
+      const double value = estimate(estimator, output, 0, 1);
       values[output] = T(value);
+      if (kSingle<T>)
+        judge(output, std::max(std::abs(value), estimate(biased, output, 0, 1)), doubts);
       for (int side = 0; side < 2; ++side) {
         double* sums = problem_.offsets_of(output, side);
         if (estimator.diagonal)
@@ -76,18 +91,10 @@ class Forward {
         to_offsets(estimator, sums, n_);
       }
     }
-    return doubtful;
+    return doubts;
   }
 
  private:
-  // Each term is off by a few parts in 1e7, at random. This much cancellation keeps their sum well
-  // inside 1e-5.
-  static constexpr double kMostCancellation = 6;
-
-  struct Totals {
-    double products = 0, squared_products = 0;
-  };
-
   struct Worker {
     Worker(const Problem& problem, Grid grid)
         : readers{{problem.inputs[0], grid}, {problem.inputs[1], grid}}, sums(grid.block_tiles()) {}
@@ -133,8 +140,7 @@ class Forward {
   }
 
   void collect(Index output, const Tile& tile, const TileSums& sums) {
-    totals_[output].products += sums.products;
-    totals_[output].squared_products += sums.squared_products;
+    totals_[output].add(sums.totals, tile.diagonal() ? 1 : 2);
     for (int side = 0; side < 2; ++side) {
       double* to = problem_.offsets_of(output, side);
       for (Index i = 0; i < tile.rows.size; ++i) to[tile.rows.begin + i] += sums.rows[side][i];
@@ -143,12 +149,35 @@ class Forward {
     }
   }
 
-  double estimate(const Estimator& estimator, Index output) const {
-    const double *k = problem_.offsets_of(output, 0), *l = problem_.offsets_of(output, 1);
-    double products = totals_[output].products, rows = 0, k_total = 0, l_total = 0;
+  // Each entry is off by a few parts in 1e7, at random. The limits keep what that does to a value
+  // well inside 1e-5, and to a gradient well inside 1e-4.
+  void judge(Index output, double size, Doubts& doubts) const {
+    Totals totals = totals_[output];
+    for (Index i = 0; problem_.estimator.diagonal && i < n_; ++i) {
+      const double k = diagonal(output, 0)[i], l = diagonal(output, 1)[i];
+      totals.add({{{k * k, k * l}, {0, l * l}}, k * l * k * l}, 1);
+    }
+    const double scale = problem_.estimator.scale;
+    // Centring spreads each matrix, so large entries meet even where they are not in one place.
+    const double spread = totals.products[0][0] / n_ * totals.products[1][1] / n_;
+    const double terms = scale * std::sqrt(std::max(totals.squared_products, spread));
+    if (!(terms <= 6 * size)) doubts.values.push_back(output);
+    // Near a zero, a value shrinks as the square of its gradient.
+    if (!(terms <= 1000 * size)) doubts.gradients = true;
+    // A gradient is made from a centred matrix, of which centring may have left little.
+    for (int side = 0; side < 2; ++side) {
+      const double centred = estimate(problem_.estimator, output, side, side);
+      if (!(scale * totals.products[side][side] <= 200 * 200 * centred)) doubts.gradients = true;
+    }
+  }
+
+  // HSIC of side a with side b, from the row sums.
+  double estimate(const Estimator& estimator, Index output, int a, int b) const {
+    const double *k = problem_.offsets_of(output, a), *l = problem_.offsets_of(output, b);
+    double products = totals_[output].products[a][b], rows = 0, k_total = 0, l_total = 0;
     for (Index i = 0; i < n_; ++i) {
-      const double k_own = estimator.diagonal ? diagonal(output, 0)[i] : 0;
-      const double l_own = estimator.diagonal ? diagonal(output, 1)[i] : 0;
+      const double k_own = estimator.diagonal ? diagonal(output, a)[i] : 0;
+      const double l_own = estimator.diagonal ? diagonal(output, b)[i] : 0;
       products += k_own * l_own;
       rows += (k[i] + k_own) * (l[i] + l_own);
       k_total += k[i] + k_own;

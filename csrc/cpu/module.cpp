@@ -81,18 +81,18 @@ PyObject* hsic_forward(PyObject*, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "pO&O&O&", &is_double, to_problem, &problem, to_estimator,
                         &biased, to_pointer, &values))
     return nullptr;
-  std::vector<Index> doubtful;
+  Doubts doubts;
   if (!run(is_double, [&](auto zero) {
         using T = decltype(zero);
-        doubtful = Forward<T>(problem).run(biased, static_cast<T*>(values));
+        doubts = Forward<T>(problem).run(biased, static_cast<T*>(values));
       }))
     return nullptr;
-  PyObject* list = PyList_New(doubtful.size());
-  for (std::size_t i = 0; list && i < doubtful.size(); ++i) {
-    PyObject* const output = PyLong_FromLongLong(doubtful[i]);
+  PyObject* list = PyList_New(doubts.values.size());
+  for (std::size_t i = 0; list && i < doubts.values.size(); ++i) {
+    PyObject* const output = PyLong_FromLongLong(doubts.values[i]);
     if (!output || PyList_SetItem(list, i, output) < 0) Py_CLEAR(list);
   }
-  return list;
+  return list ? Py_BuildValue("Ni", list, int(doubts.gradients)) : nullptr;
 }
 
 PyObject* hsic_backward(PyObject*, PyObject* arguments) {

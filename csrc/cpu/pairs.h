@@ -56,6 +56,10 @@ class Pairs {
   void pack_rows(Index first, Index count, Index slot) {
     const Index d = frame.d();
     T* const to = panels().at(slot, 0);
+    // Reading down columns defeats the hardware's prefetcher, so the next rows are asked for in
+    // the order in which they lie, if they are adjacent.
+    const T* const ahead =
+        frame.row(first + 2 * kLanes<T> <= frame.n() ? first + kLanes<T> : first);
     Wide norms[kLanes<T> / kWideLanes] = {};
     const auto square = [&](Index k, auto whole) __attribute__((always_inline)) {
       const auto map = frame.map(k);
@@ -63,6 +67,7 @@ class Pairs {
       HSIC_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) {
         if (whole) {
+          __builtin_prefetch(ahead + k * kLanes<T> + i * kLanes<T>);
           v[i] = map(load(frame.row(first + i) + k));
         } else {
           v[i] = i < count ? map(load_some(frame.row(first + i) + k, d - k)) : Vec<T>{};

@@ -242,11 +242,11 @@ class Pullback {
           const T* a = frame.row(own) + features.begin;
           const T* b = frame.row(other.begin + (mirrored ? i : j)) + features.begin;
           T* const to = out(own);
-          for (Index k = 0; k < features.size; k += kLanes<T>) {
-            const Index left = features.size - k;
-            const Vec<T> difference = (load_some(b + k, left) - load_some(a + k, left)) * scale;
-            store_some(to + k, load_some(to + k, left) + weight * difference, left);
-          }
+          // The tail is scalar: a masked store would stall the next pair's load.
+          Index k = 0;
+          for (; k + kLanes<T> <= features.size; k += kLanes<T>)
+            store(to + k, load(to + k) + weight * ((load(b + k) - load(a + k)) * scale));
+          for (; k < features.size; ++k) to[k] += weight * ((b[k] - a[k]) * scale);
         }
     }
     return wrote;

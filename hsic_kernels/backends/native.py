@@ -1,7 +1,7 @@
 """Finds and loads the compiled libraries, or says why they are missing."""
 
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -14,15 +14,19 @@ def instruction_sets() -> list[str]:
     """Those that were built and that this processor runs, best first. Raises ImportError."""
     # Only the portable library is safe to load before the processor has been asked.
     supported = load("portable").instruction_sets()
-    return [name for name in supported if find_spec(f"hsic_kernels._cpu_{name}")]
+    return [name for name in supported if is_built(name)]
+
+
+def is_built(instruction_set: str) -> bool:
+    # In this very folder: an editable install would lend another checkout's library.
+    return PathFinder.find_spec(f"_cpu_{instruction_set}", [str(_PACKAGE)]) is not None
 
 
 def load(instruction_set: str) -> ModuleType:
-    name = f"hsic_kernels._cpu_{instruction_set}"
-    if not find_spec(name):
+    if not is_built(instruction_set):
         raise ImportError(why_missing())
     try:
-        return import_module(name)
+        return import_module(f"hsic_kernels._cpu_{instruction_set}")
     except ImportError as error:
         raise ImportError(f"its native library does not load ({error}). Install it again") from None
 

@@ -1,0 +1,95 @@
+"""Turns tensors into the pointers and strides of csrc/cpu/arguments.h.
+
+The native kernels trust their arguments, so every pointer is taken by `pointer`, which checks.
+"""
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.backends.interface import Gradient
+from hsic_kernels.problem import Operand
+
+_KERNELS = {"gaussian": 0, "imq": 1, "linear": 2}  # enum Kernel in arguments.h
+_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
+
+
+class Call:
+    """The inputs of one native call, all in one type, and kept alive until it ends."""
+
+    def __init__(self, dtype: torch.dtype, *operands: Operand, needs_sigma: bool = True) -> None:
+        self.is_double = dtype == torch.float64 or any(_too_wide(x.data) for x in operands)
+        self.dtype = torch.float64 if self.is_double else torch.float32
+        self._data = [convert(x.data, self.dtype) for x in operands]
+        self._stand_ins: list[tuple[Tensor, Tensor]] = []
+        self.inputs = [
+            (
+                pointer(data, self.dtype, data.shape, strided=True),
+                *data.shape,
+                *data.stride()[:2],
+                _KERNELS[x.kernel],
+                *(_sigma(x) if needs_sigma and x.kernel != "linear" else (0, 0)),
+            )
+            for x, data in zip(operands, self._data, strict=True)
+        ]
+
+    def output(self, tensor: Tensor | None, shape: tuple[int, ...]) -> int:
+        if tensor is None:
+            return 0
+        if tensor.dtype != self.dtype:
+            self._stand_ins.append((tensor, torch.empty_like(tensor, dtype=self.dtype)))
+            tensor = self._stand_ins[-1][1]
+        return pointer(tensor, self.dtype, shape)
+
+    def gradient(self, x: Operand, to: Gradient) -> tuple[int, int]:
+        if to.sigma is not None and x.kernel == "linear":
+            raise ValueError("the linear kernel has no bandwidth to differentiate")
+        sigma = 0 if to.sigma is None else pointer(to.sigma, torch.float64, (x.members,))
+        return self.output(to.data, x.data.shape), sigma
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for tensor, stand_in in self._stand_ins:
+            tensor.copy_(stand_in)
+
+
+def _too_wide(x: Tensor) -> bool:
+    """Whether these are integers that float32 would round, such as time stamps."""
+    return x.dtype in _WIDE_INTEGERS and bool(x.double().abs().max() > 2**24)
+
+
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns x in this type with adjacent columns. It copies only if it must, and repeats once."""
+    adjacent = x.stride(2) == 1 or x.shape[2] == 1
+    if x.dtype == dtype and adjacent and x.data_ptr() % dtype.itemsize == 0:
+        return x
+    distinct = x[:1] if x.stride(0) == 0 else x
+    return x.new_empty(distinct.shape, dtype=dtype).copy_(distinct).expand(x.shape)
+
+
+def _sigma(x: Operand) -> tuple[int, int]:
+    if x.sigma is None:
+        raise ValueError(f"the {x.kernel} kernel needs a bandwidth")
+    if x.sigma.shape == (1,):
+        return pointer(x.sigma, torch.float64, (1,)), 0
+    return pointer(x.sigma, torch.float64, (x.members,), strided=True), x.sigma.stride(0)
+
+
+def pointer(x: Tensor, dtype: torch.dtype, shape: tuple[int, ...], strided: bool = False) -> int:
+    contiguous = x.is_contiguous()
+    if not (x.is_cpu and x.dtype == dtype and x.shape == shape and (strided or contiguous)):
+        raise ValueError(
+            f"the native kernels expected a CPU tensor of {dtype} and shape {tuple(shape)}, got "
+            f"{x.dtype}, shape {tuple(x.shape)} and strides {x.stride()} on {x.device}"
+        )
+    reach = x.numel()
+    if reach and not contiguous:
+        reach = 1 + sum((size - 1) * step for size, step in zip(shape, x.stride(), strict=True))
+    # Sharded training frees a tensor's storage and leaves its shape.
+    if not 0 < reach <= x.untyped_storage().nbytes() // dtype.itemsize - x.storage_offset():
+        raise ValueError(f"a tensor of shape {tuple(shape)} has no storage for its elements")
+    address = x.data_ptr()
+    if address % dtype.itemsize:
+        raise ValueError(f"a tensor of {dtype} starts at an unaligned address; clone it")
+    return address
