@@ -1,0 +1,84 @@
+import subprocess
+import sys
+
+import torch
+
+import hsic_kernels
+from hsic_kernels import IMQ, Gaussian, Linear, reference
+
+# The accuracy contract, for values and for gradients.
+TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-10, 1e-9)}
+
+KERNELS = {
+    "gaussian": Gaussian,
+    "imq": IMQ,
+    "linear": lambda sigma: Linear(),
+    "median": lambda sigma: Gaussian(),
+}
+
+
+def randn(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+
+
+def assert_close(got, expected, tolerance, scale=None):
+    """Relative, in norm. It fails on NaN, and where `expected` is too small to prove anything."""
+    assert got.shape == expected.shape
+    scale = expected.double().norm() if scale is None else scale
+    assert scale > 1e-30
+    error = float(((got.double() - expected.double()).norm() / scale).detach())
+    assert error <= tolerance
+
+
+def value_and_gradients(function, inputs, needs=None):
+    """Sums the result with fixed, uneven weights. Keeps the strides of the inputs."""
+    needs = needs or [x.is_floating_point() for x in inputs]
+    leaves = [x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
+    value = function(*leaves)
+    weights = randn(*value.shape, seed=99).to(value)
+    wanted = [x for x in leaves if x.requires_grad]
+    return value.detach(), torch.autograd.grad(value, wanted, weights) if wanted else ()
+
+
+_exact = {}
+
+
+def exact(name, inputs, needs, options):
+    """The reference's answer, and the size that values are judged against. The variants of the
+    back ends ask the same question, so answers are remembered."""
+    doubles = [x.double() for x in inputs]
+    key = name, *((x.shape, hash(x.numpy().tobytes())) for x in doubles), str(needs), str(options)
+    if key not in _exact:
+        function = getattr(reference, name)
+        value, gradients = value_and_gradients(lambda *x: function(*x, **options), doubles, needs)
+        size = value.abs()
+        if options.get("unbiased"):
+            size = size.maximum(function(*doubles, **options | {"unbiased": False}))
+        _exact[key] = value, gradients, size
+    return _exact[key]
+
+
+def assert_matches_reference(name, inputs, backend, needs=None, **options):
+    """Holds hsic_kernels.<name>(*inputs, **options) and its gradients to the contract."""
+    needs = needs or [x.is_floating_point() for x in inputs]
+    function = getattr(hsic_kernels, name)
+    value, gradients = value_and_gradients(
+        lambda *x: function(*x, backend=backend, **options), inputs, needs
+    )
+    expected, expected_gradients, size = exact(name, inputs, needs, options)
+    value_tolerance, gradient_tolerance = TOLERANCES[value.dtype]
+    if name == "gram":
+        assert_close(value, expected, value_tolerance)
+    else:
+        assert value.shape == expected.shape
+        for entry in zip(value.flatten(), expected.flatten(), size.flatten(), strict=True):
+            assert_close(entry[0], entry[1], value_tolerance, entry[2])
+    for got, wanted in zip(gradients, expected_gradients, strict=True):
+        assert_close(got, wanted, max(gradient_tolerance, torch.finfo(got.dtype).eps))
+
+
+def run_python(*arguments, **options):
+    """Returns the finished process, which must have succeeded."""
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -1,0 +1,84 @@
+"""The median rule."""
+
+import hard_inputs
+import pytest
+import torch
+from helpers import assert_close, randn, value_and_gradients
+
+from hsic_kernels import Gaussian, gram, hsic, median, ops, reference
+
+
+def assert_rule(x, backend):
+    sigma, slope = ops.median(x[None], backend, True)
+    expected, (expected_slope,) = value_and_gradients(reference.median_sigma, [x.double()])
+    assert_close(sigma[0], expected, 1e-12)
+    assert_close(slope[0] * randn(seed=99), expected_slope, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("case", hard_inputs.HARD)
+@pytest.mark.parametrize(("n", "d"), [(2, 3), (5, 1), (200, 1), (131, 40)])
+def test_the_very_pair_that_float64_finds(backend, n, d, case, dtype):
+    x = hard_inputs.pair(case, n, d)[0].to(dtype)
+    x[0, 0] += 1  # No case is constant.
+    assert_rule(x, backend)
+
+
+def test_distances_closer_together_than_float32_can_tell(backend):
+    assert_rule(torch.eye(150) + 1e-8 * randn(150, 150), backend)
+
+
+def test_distances_over_many_orders_of_magnitude(backend):
+    # Confident predictions differ by amounts whose squares float32 cannot hold.
+    logits = 10 * randn(150, 3)
+    logits[:120, 0] += 80
+    assert_rule(logits.softmax(1), backend)
+    assert_rule(torch.logspace(-35, 35, 150)[:, None], backend)
+
+
+def test_the_lower_median_of_the_distances_that_are_not_zero(backend):
+    x = torch.tensor([0.0, 0, 1, 3, 7])  # Distances 1 1 2 3 3 4 6 7 7, and one 0.
+    assert ops.median(x.view(1, 5, 1), backend, False)[0].item() == 3
+    x = torch.tensor([0.0, 1, 3, 7])  # 1 2 3 4 6 7
+    assert ops.median(x.view(1, 4, 1), backend, False)[0].item() == 3
+
+
+def test_tied_pairs_share_the_gradient(backend):
+    _, slope = ops.median(torch.tensor([0.0, 0, 0, 2]).view(1, 4, 1), backend, True)
+    assert slope.flatten().tolist() == pytest.approx([-1 / 3, -1 / 3, -1 / 3, 1])
+
+
+def test_each_input_and_each_entry_has_its_own(backend):
+    x, y = randn(2, 40, 3)
+    scales = torch.tensor([1.0, 64.0, 1 / 1024])[:, None, None]
+    got = hsic(x * scales, y / scales, backend=backend)
+    assert_close(got, reference.hsic(x, y).expand(3), 1e-5)
+    sigma = reference.median_sigma(x).item()
+    assert_close(gram(x, backend=backend), reference.gram(x, Gaussian(sigma)), 1e-6)
+
+
+def test_many_rows_use_the_documented_sample(default_backend):
+    n = 4500
+    x, y = randn(2, n, 1)
+    runs = [(i * n // 4096, (i + 1) * n // 4096, i * 40503 % 65536) for i in range(4096)]
+    rows = [start + place * (end - start) // 65536 for start, end, place in runs]
+    assert len(set(rows)) == 4096
+
+    def by_hand(x):
+        distances = torch.pdist(x[rows].double())
+        return hsic(x, y, Gaussian(distances.median()), Gaussian(1.0), backend=default_backend)
+
+    value, (gradient,) = value_and_gradients(
+        lambda x: hsic(x, y, kernel_y=Gaussian(1.0), backend=default_backend), [x]
+    )
+    expected, (expected_gradient,) = value_and_gradients(by_hand, [x])
+    assert_close(value, expected, 1e-6)
+    assert_close(gradient, expected_gradient, 1e-4)
+
+
+def test_the_sample_sees_periodic_and_rare_labels():
+    periodic = (torch.arange(8192) % 2).view(1, -1, 1)
+    assert 0.45 < median.sample(periodic).float().mean() < 0.55
+    rare = torch.zeros(8, 50_000, 1)
+    rare[range(8), range(1000, 1008)] = 0.25
+    assert median.sample(rare).sum((1, 2)).tolist() == [0.25] * 8

@@ -1,0 +1,73 @@
+"""The self-check, a missing native library, memory, and the examples in the documentation."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+import hsic_kernels
+from hsic_kernels import __main__ as report
+from hsic_kernels.backends import BACKENDS
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_report_checks_each_back_end(capsys):
+    assert report.main() == 0
+    output = capsys.readouterr().out
+    assert f"hsic-kernels {hsic_kernels.__version__}, torch " in output
+    assert all(re.search(rf"{name} +ok", output) for name in BACKENDS)
+
+
+@pytest.mark.parametrize("factor", [1.001, float("nan")])
+def test_the_report_catches_a_wrong_back_end(capsys, monkeypatch, factor):
+    original = BACKENDS["cpp"].gram_forward
+
+    def wrong(x, centred, matrices):
+        original(x, centred, matrices)
+        matrices *= factor
+
+    monkeypatch.setattr(BACKENDS["cpp"], "gram_forward", wrong)
+    assert report.main() == 1
+    assert re.search(r"cpp +FAILED", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("file", "reason"),
+    [
+        ("csrc/any", "imported from the source folder"),
+        ("hsic_kernels/_build_error.txt", "compiler failed during installation (text)"),
+        ("hsic_kernels/_cpu_portable.abi3.so", "does not load"),
+    ],
+)
+def test_a_missing_native_library_is_reported_once(tmp_path, file, reason):
+    package = Path(hsic_kernels.__file__).parent
+    shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("_cpu_*"))
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("text")
+    done = run_python("-W", "always::RuntimeWarning", "-m", "hsic_kernels", cwd=tmp_path)
+    assert done.stderr.count("slower 'torch' back end") == 1
+    assert reason in done.stderr
+    assert re.search(rf"auto takes torch.*\n +cpp +unavailable: .*{re.escape(reason)}", done.stdout)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_far_below_a_gram_matrix(default_backend):
+    # One float32 Gram matrix would be 549 MiB.
+    script = ROOT / "benchmarks" / "peak_memory.py"
+    done = run_python(script, "--rows", "12000", "--backend", default_backend)
+    assert 0 < float(done.stdout) < 256
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_examples_and_links(page):
+    text, names = page.read_text(encoding="utf-8"), {}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(example, names)
+    for link in re.findall(r"\]\(([\w./-]+)[)#]", text):
+        assert (page.parent / link).exists()

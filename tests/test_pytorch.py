@@ -1,0 +1,298 @@
+"""Autograd, the compiler, and the rest of what PyTorch expects of an operator."""
+
+import copy
+import io
+import itertools
+
+import hard_inputs
+import pytest
+import torch
+from helpers import KERNELS, assert_close, randn, value_and_gradients
+from torch import nn
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
+
+from hsic_kernels import (
+    IMQ,
+    Gaussian,
+    HSICLoss,
+    Linear,
+    conditional_hsic,
+    gram,
+    hsic,
+    reference,
+    routes,
+)
+from hsic_kernels.backends import BACKENDS
+from hsic_kernels.backends.interface import Gradient, State
+from hsic_kernels.problem import Operand, Problem
+
+FUNCTIONS = {
+    "biased": lambda x, y, k, **options: hsic(x, y, k, **options),
+    "unbiased": lambda x, y, k, **options: (
+        hsic(y, y.flip(0), k, unbiased=True, **options) + x.sum()
+    ),
+    "conditional": lambda x, y, k, **options: conditional_hsic(x, y, k, **options),
+    "gram": lambda x, y, k, **options: gram(y, k, **options) + gram(x, k, centered=True, **options),
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_first_and_second_derivatives(default_backend, name, kernel):
+    def function(x, y, sigma):
+        return FUNCTIONS[name](x, y, KERNELS[kernel](sigma), backend=default_backend)
+
+    inputs = randn(6, 2), randn(2, 6, 2, seed=1), torch.tensor(1.5)
+    inputs = [x.double().requires_grad_() for x in inputs]
+    assert gradcheck(function, inputs)
+    assert gradgradcheck(function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("case", hard_inputs.HARD)
+def test_create_graph_gives_the_same_gradients(case, kernel):
+    x, _, sigma = hard_inputs.pair(case, 60, 5)
+    x, kernel = x.requires_grad_(), KERNELS[kernel](sigma)
+    # The same tensor twice, and a bandwidth that depends on it, must not be counted twice.
+    (got,) = torch.autograd.grad(hsic(x, x, kernel), x, create_graph=True)
+    assert got.requires_grad
+    assert_close(got, torch.autograd.grad(reference.hsic(x, x, kernel), x)[0], 1e-4)
+
+
+def test_a_gradient_penalty():
+    def penalty(function):
+        def of(x, y):
+            (gradient,) = torch.autograd.grad(function(x, y), x, create_graph=True)
+            return gradient.square().sum()
+
+        return value_and_gradients(of, randn(2, 40, 3).unbind())[1]
+
+    for got, expected in zip(penalty(hsic), penalty(reference.hsic), strict=True):
+        assert_close(got, expected, 1e-4)
+
+
+@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=4))[1:])
+def test_only_the_gradients_asked_for_are_computed(backend, needs, monkeypatch):
+    asked, original = [], BACKENDS[backend].hsic_backward
+
+    def spy(problem, state, incoming, to_x, to_y):
+        asked.append(tuple(out is not None for out in (*to_x, *to_y)))
+        original(problem, state, incoming, to_x, to_y)
+
+    monkeypatch.setattr(BACKENDS[backend], "hsic_backward", spy)
+    inputs = randn(70, 64), torch.tensor(9.0), randn(2, 70, 3, seed=1), torch.tensor([2.0])
+    _, got = value_and_gradients(
+        lambda x, a, y, b: hsic(x, y, Gaussian(a), IMQ(b), backend=backend), inputs, needs
+    )
+    _, expected = value_and_gradients(
+        lambda x, a, y, b: reference.hsic(x, y, Gaussian(a), IMQ(b)), inputs, needs
+    )
+    assert asked == [needs]
+    for pair in zip(got, expected, strict=True):
+        assert_close(*pair, 1e-4)
+
+
+def test_backward_twice(backend):
+    x, bank = randn(70, 64).requires_grad_(), randn(3, 70, 64, seed=1)
+    loss = conditional_hsic(x, bank, backend=backend) + hsic(x, bank[0], backend=backend)
+    assert torch.equal(*(torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2)))
+
+
+def test_changing_an_input_before_backward_is_an_error():
+    x, y = randn(20, 3).requires_grad_(), randn(20, 3, seed=1)
+    loss = hsic(x, y, Gaussian(1.0))
+    y.zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_results_can_be_changed_in_place():
+    x = randn(20, 3).requires_grad_()
+    total = hsic(x, x.detach().square()).mul_(2) + gram(x).fill_diagonal_(0).sum()
+    expected = 2 * reference.hsic(x, x.detach().square()) + reference.gram(x).sum()
+    assert_close(*(torch.autograd.grad(value, x)[0] for value in (total, expected)), 1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "linear"])
+@pytest.mark.parametrize("given_sigma", [False, True])
+def test_opcheck(default_backend, given_sigma, kernel):
+    x, y = randn(1, 64, 64).requires_grad_(), randn(3, 64, 5, seed=1).requires_grad_()
+    sigma = None
+    if given_sigma and kernel != "linear":
+        sigma = torch.tensor([6.0], dtype=torch.float64, requires_grad=True)
+    operators = torch.ops.hsic_kernels
+    arguments = x, sigma, y, sigma, kernel, kernel, False, given_sigma, default_backend
+    torch.library.opcheck(operators.hsic, arguments)
+    torch.library.opcheck(operators.gram, (y, sigma, kernel, given_sigma, default_backend))
+
+
+def test_opcheck_of_the_opaque_operators(default_backend):
+    operators, sigma = torch.ops.hsic_kernels, torch.tensor([6.0], dtype=torch.float64)
+    x, y = randn(1, 64, 64), randn(3, 64, 5, seed=1)
+    pair = x, sigma, y, sigma, "gaussian", "imq", False, True, default_backend
+    one = y, sigma, "imq", True, default_backend
+    values, *state = operators.hsic_forward(True, *pair)
+    torch.library.opcheck(operators.hsic_forward, (True, *pair))
+    torch.library.opcheck(operators.hsic_backward, (values, [True, False] * 2, *state, *pair))
+    torch.library.opcheck(operators.gram_forward, one)
+    torch.library.opcheck(operators.gram_backward, (randn(3, 64, 64), [True, True], *one))
+    torch.library.opcheck(operators.median, (y, default_backend, True))
+
+
+def mixture(x, bank, sigma, backend):
+    return (
+        hsic(x, bank, backend=backend).sum()
+        + hsic(x.expand(3, -1, -1), bank, IMQ(sigma), Linear(), unbiased=True, backend=backend)[1]
+        + conditional_hsic(x, bank, Gaussian(7), backend=backend)
+        + gram(x, Gaussian(sigma), centered=True, backend=backend)[0, 1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("compiler", "dynamic"), [("inductor", False), ("aot_eager", True), ("eager", None)]
+)
+def test_compile(default_backend, compiler, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(mixture, fullgraph=True, backend=compiler, dynamic=dynamic)
+    for n in [70] if dynamic is False else [70, 71, 140]:
+        inputs = randn(n, 64), randn(3, n, 5, seed=1), torch.tensor(8.0)
+        got, expected = (
+            value_and_gradients(lambda *x, f=f: f(*x, default_backend), inputs)
+            for f in (compiled, mixture)
+        )
+        for pair in zip((got[0], *got[1]), (expected[0], *expected[1]), strict=True):
+            assert_close(*pair, 1e-6)
+    with torch.no_grad():
+        assert_close(compiled(*inputs, default_backend), expected[0], 1e-6)
+
+
+def test_compile_with_a_changing_number_and_many_rows():
+    torch.compiler.reset()
+
+    def function(x, sigma):
+        return hsic(x, x.square(), Gaussian(sigma), Gaussian()) + hsic(x, x, Linear())
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    for sigma in 1.0, 2.0, 3.0:
+        x = randn(4100, 2)
+        assert_close(compiled(x, sigma), function(x, sigma), 1e-6)
+
+
+def test_the_compilers_cache_key_names_this_code():
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(mixture, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    compiled(randn(8, 2), randn(3, 8, 2), torch.tensor(1.0), "auto")
+    assert graphs[0].count(routes.REVISION) == 4
+
+
+def test_a_bad_tensor_bandwidth_gives_nan_under_compile(default_backend):
+    torch.compiler.reset()
+    x = randn(10, 2)
+    compiled = torch.compile(
+        lambda sigma: hsic(x, x, Gaussian(sigma), backend=default_backend),
+        fullgraph=True,
+        backend="aot_eager",
+    )
+    for sigma in 0.0, -1.0, torch.inf, torch.nan:
+        assert compiled(torch.tensor(sigma)).isnan()
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)]
+)
+def test_modes_change_nothing(default_backend, mode):
+    inputs = randn(70, 64).requires_grad_(), randn(3, 70, 5, seed=1), torch.tensor(8.0)
+    long = randn(2000, 2)
+
+    def function():
+        return mixture(*inputs, default_backend) + hsic(long, long, Linear())
+
+    expected = function()
+    with mode():
+        got = function()
+        assert got.requires_grad == torch.is_grad_enabled()
+        if got.requires_grad:
+            assert torch.equal(*(torch.autograd.grad(v, inputs[0])[0] for v in (got, expected)))
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(default_backend, reentrant):
+    x, rest = randn(70, 64).requires_grad_(), (randn(3, 70, 5), torch.tensor(8.0), default_backend)
+    checkpoint(mixture, x, *rest, use_reentrant=reentrant).backward()
+    assert torch.equal(x.grad, torch.autograd.grad(mixture(x, *rest), x)[0])
+
+
+def dual(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.flip(0)))).tangent
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: torch.func.grad(f)(x),
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.flip(0),))[1],
+    "vmap": lambda f, x: torch.func.vmap(f)(torch.stack([x, x.square()])),
+    "forward mode": dual,
+    "vectorised jacobian": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_are_right_or_raise(name):
+    x, y = randn(2, 12, 3)
+    expected = TRANSFORMS[name](lambda x: reference.hsic(x, y, Gaussian(2.0)), x)
+    try:
+        got = TRANSFORMS[name](lambda x: hsic(x, y, Gaussian(2.0)), x)
+    except RuntimeError:
+        return
+    assert_close(got, expected, 1e-4)
+
+
+def test_a_given_bandwidth_reads_nothing_back_from_the_device():
+    # Meta tensors have no values, so any step that would wait for a GPU raises here.
+    x, y = torch.empty(2, 2, 70, 5, device="meta")
+    sigma = torch.empty(1, dtype=torch.float64, device="meta")
+    value, gradients = value_and_gradients(
+        lambda x, y, sigma: hsic(x, y, Gaussian(sigma), IMQ(2.0)), (x, y, sigma)
+    )
+    assert [t.shape for t in (value, *gradients)] == [(2,), x.shape, y.shape, (1,)]
+    # The operators only allocate on that device, so the back end is called directly too.
+    for average in False, True:
+        problem = Problem(Operand(x, sigma, "gaussian"), Operand(y, sigma, "imq"), False, average)
+        state, to = State(sigma.new_empty(2, 2, 70), x[:0], x[:0]), Gradient(x, sigma.repeat(2))
+        BACKENDS["torch"].hsic_forward(problem, value, state)
+        BACKENDS["torch"].hsic_backward(problem, state, value, to, to)
+    BACKENDS["torch"].gram_forward(problem.x, True, x.new_empty(2, 70, 70))
+    BACKENDS["torch"].gram_backward(problem.x, True, x.new_empty(2, 70, 70), to)
+
+
+def test_the_loss_module():
+    x, y = randn(2, 30, 3)
+    expected = hsic(x, y, IMQ(2.0), Linear(), unbiased=True)
+    loss = HSICLoss(IMQ(2.0), Linear(), unbiased=True)
+    assert torch.equal(loss(x, y), expected)
+    assert torch.equal(torch.compile(loss, fullgraph=True, backend="aot_eager")(x, y), expected)
+    assert torch.equal(HSICLoss()(x, y), hsic(x, y))
+    assert not loss.state_dict()
+
+
+def test_the_loss_module_owns_a_learned_bandwidth():
+    x, y = randn(2, 30, 3)
+    loss = HSICLoss(Gaussian(nn.Parameter(torch.tensor(2.0))), IMQ(torch.tensor(3.0))).double()
+    (sigma,) = loss.parameters()
+    loss(x, y).backward()
+    torch.optim.SGD(loss.parameters(), 10).step()
+    assert sigma != 2
+    expected = hsic(x, y, Gaussian(sigma.item()), IMQ(3.0))
+    file = io.BytesIO()
+    torch.save(loss.state_dict(), file)
+    file.seek(0)
+    loaded = HSICLoss(Gaussian(nn.Parameter(torch.tensor(1.0))), IMQ(torch.tensor(1.0)))
+    loaded.load_state_dict(torch.load(file, weights_only=True), assign=True)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    for module in loaded, copy.deepcopy(loss), compiled:
+        assert torch.equal(module(x, y), expected)

@@ -1,0 +1,58 @@
+"""Repeatability, and sharing the work between threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import hard_inputs
+import pytest
+import torch
+from helpers import assert_matches_reference, randn, value_and_gradients
+
+from hsic_kernels import Gaussian, conditional_hsic, gram, hsic
+
+
+def everything(backend):
+    x, y, sigma = hard_inputs.pair(hard_inputs.far_clusters, 200, 70)
+    bank = randn(5, 200, 9)
+
+    def function(x, y, bank):
+        return torch.cat(
+            [
+                hsic(x, y, Gaussian(sigma), backend=backend)[None],
+                hsic(x, bank, backend=backend),
+                conditional_hsic(y, bank, Gaussian(sigma), backend=backend)[None],
+                gram(x, centered=True, backend=backend).flatten(),
+            ]
+        )
+
+    value, gradients = value_and_gradients(function, (x, y, bank))
+    return torch.cat([t.flatten() for t in (value, *gradients)])
+
+
+def test_the_same_bits_every_time(backend, threads):
+    threads(3)
+    first = everything(backend)
+    assert all(torch.equal(everything(backend), first) for _ in range(3))
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+@pytest.mark.parametrize("members", [2, 9])
+def test_any_number_of_threads(backend, threads, members, count):
+    threads(count)
+    x, bank = randn(150, 200), randn(members, 150, 64, seed=1)
+    assert_matches_reference("hsic", (x, bank), backend)
+    assert_matches_reference("hsic", (x, bank[0]), backend)
+    assert_matches_reference("conditional_hsic", (x, bank), backend, kernel=Gaussian(12.0))
+    assert_matches_reference("gram", (bank,), backend, centered=True)
+
+
+def test_calls_from_several_python_threads(default_backend):
+    expected = everything(default_backend)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(
+            torch.equal(got, expected) for got in pool.map(everything, [default_backend] * 6)
+        )
+
+
+def test_denormals_work_again_after_a_call(backend):
+    everything(backend)
+    assert (torch.full((1 << 17,), 1e-30) * 1e-10).count_nonzero() == 1 << 17
