@@ -23,7 +23,7 @@ def hsic(
         kernel: The kernel for x, and for y unless `kernel_y` is given.
         unbiased: Song et al.'s (2012) estimator, which can be negative, in place of
             tr(KHLH) / (n - 1)².
-        backend: "auto", "cpp" or "torch".
+        backend: "auto", "cpp", "triton" or "torch".
 
     Returns:
         A scalar, or (batch,). float64 if either input is, and float32 otherwise.
@@ -37,7 +37,11 @@ def hsic(
     xs, ys = _with_float64(xs), _with_float64(ys)
     argument_y, kernel_y = ("kernel", kernel) if kernel_y is None else ("kernel_y", kernel_y)
     sigma_x = checks.bandwidth("kernel", kernel, xs.shape[0], xs.device)
-    sigma_y = checks.bandwidth(argument_y, kernel_y, ys.shape[0], ys.device)
+    # Filling in a number takes a launch on a GPU, so one serves both inputs.
+    if kernel_y is kernel and not isinstance(getattr(kernel, "sigma", None), Tensor):
+        sigma_y = sigma_x
+    else:
+        sigma_y = checks.bandwidth(argument_y, kernel_y, ys.shape[0], ys.device)
     backend = backends.choose(backend, xs.device)
     value = routes.hsic(
         xs,

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends import BACKENDS
+from hsic_kernels.backends import BACKENDS, interface
 from hsic_kernels.backends.interface import Gradient, State
 from hsic_kernels.problem import Operand, Problem
 
@@ -49,10 +49,6 @@ def _opaque(schema: str) -> Callable[[Operator], Operator]:
     return define
 
 
-def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return like.new_empty(shape, dtype=dtype)
-
-
 def unpack_hsic(arguments: Sequence[Any]) -> tuple[Problem, str]:
     """Reads HSIC_ARGUMENTS."""
     x, sigma_x, y, sigma_y, kernel_x, kernel_y, unbiased, average, backend = arguments
@@ -62,8 +58,8 @@ def unpack_hsic(arguments: Sequence[Any]) -> tuple[Problem, str]:
 
 def _gradient(x: Operand, dtype: torch.dtype, needs_data: bool, needs_sigma: bool) -> Gradient:
     return Gradient(
-        allocate(x.data, x.data.shape, dtype) if needs_data else None,
-        allocate(x.data, (x.members,), torch.float64) if needs_sigma else None,
+        interface.allocate(x.data, x.data.shape, dtype) if needs_data else None,
+        interface.allocate(x.data, (x.members,), torch.float64) if needs_sigma else None,
     )
 
 
@@ -73,11 +69,11 @@ def hsic_forward(real: bool, keep: bool, *arguments: Any) -> tuple[Tensor, ...]:
     problem, name = unpack_hsic(arguments)
     like, dtype, outputs = problem.x.data, problem.dtype, problem.outputs
     kept_x, kept_y = BACKENDS[name].kept_sizes(problem) if keep else (0, 0)
-    values = allocate(like, (outputs,), dtype)
+    values = interface.allocate(like, (outputs,), dtype)
     state = State(
-        allocate(like, (outputs, 2, problem.n), torch.float64),
-        allocate(like, (kept_x,), dtype),
-        allocate(like, (kept_y,), dtype),
+        interface.allocate(like, (outputs, 2, problem.n), torch.float64),
+        interface.allocate(like, (kept_x,), dtype),
+        interface.allocate(like, (kept_y,), dtype),
     )
     if real:
         BACKENDS[name].hsic_forward(problem, values, state)
@@ -105,7 +101,7 @@ def gram_forward(
     real: bool, x: Tensor, sigma: Tensor | None, kernel: str, centred: bool, backend: str
 ) -> Tensor:
     operand = Operand(x, sigma, kernel)
-    matrices = allocate(x, (x.shape[0], x.shape[1], x.shape[1]), operand.dtype)
+    matrices = interface.allocate(x, (x.shape[0], x.shape[1], x.shape[1]), operand.dtype)
     if real and operand.repeated:
         BACKENDS[backend].gram_forward(operand.first(), centred, matrices[:1])
         matrices[1:] = matrices[0]
@@ -131,8 +127,8 @@ def gram_backward(
 def median(real: bool, x: Tensor, backend: str, slope: bool) -> tuple[Tensor, Tensor]:
     """Returns each member's sigma by the median rule and, if `slope`, dsigma/dx."""
     operand = Operand(x, None, "gaussian")
-    sigmas = allocate(x, x.shape[:1], torch.float64)
-    slopes = allocate(x, x.shape if slope else (0,), operand.dtype)
+    sigmas = interface.allocate(x, x.shape[:1], torch.float64)
+    slopes = interface.allocate(x, x.shape if slope else (0,), operand.dtype)
     if real:
         BACKENDS[backend].median(operand, sigmas, slopes if slope else None)
     return sigmas, slopes

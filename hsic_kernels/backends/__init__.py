@@ -7,11 +7,16 @@ import torch
 from hsic_kernels.backends.cpp import CppBackend
 from hsic_kernels.backends.interface import Backend
 from hsic_kernels.backends.tiled import TorchBackend
+from hsic_kernels.backends.triton import TritonBackend
 
 # In the order in which "auto" tries them.
-BACKENDS: dict[str, Backend] = {"cpp": CppBackend(), "torch": TorchBackend()}
+BACKENDS: dict[str, Backend] = {
+    "cpp": CppBackend(),
+    "triton": TritonBackend(),
+    "torch": TorchBackend(),
+}
 # Names that the interface reserves for GPU back ends that this version does not have.
-RESERVED = ("triton", "cuda")
+RESERVED = ("cuda",)
 
 
 def check_name(backend: str) -> None:
@@ -27,7 +32,7 @@ def choose(backend: str, device: torch.device) -> str:
     obstacle = None
     for name in BACKENDS if backend == "auto" else [backend]:
         obstacle = BACKENDS[name].obstacle(device)
-        if obstacle is None:
+        if obstacle is None and (name == backend or not BACKENDS[name].is_emulated()):
             return name
     raise RuntimeError(f"backend={backend!r} cannot run: {obstacle}")
 

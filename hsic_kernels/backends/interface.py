@@ -1,12 +1,18 @@
 """What a back end implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hsic_kernels.problem import Operand, Problem
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Makes every output and every scratch tensor, so that tests can poison them."""
+    return like.new_empty(shape, dtype=dtype)
 
 
 class State(NamedTuple):
@@ -42,6 +48,10 @@ class Backend(ABC):
     @abstractmethod
     def describe(self) -> str:
         """A few words on how it runs here."""
+
+    def is_emulated(self) -> bool:
+        """Whether it runs only to be tested, far too slowly for "auto" to take it."""
+        return False
 
     def kept_sizes(self, problem: Problem) -> tuple[int, int]:
         """The lengths of State.kept_x and State.kept_y, from shapes and types alone."""

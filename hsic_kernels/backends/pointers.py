@@ -10,7 +10,7 @@ from hsic_kernels.backends.interface import Gradient
 from hsic_kernels.problem import Operand
 
 _KERNELS = {"gaussian": 0, "imq": 1, "linear": 2}  # enum Kernel in arguments.h
-_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
+WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
 
 
 class Call:
@@ -56,7 +56,7 @@ class Call:
 
 def _too_wide(x: Tensor) -> bool:
     """Whether these are integers that float32 would round, such as time stamps."""
-    return x.dtype in _WIDE_INTEGERS and bool(x.double().abs().max() > 2**24)
+    return x.dtype in WIDE_INTEGERS and bool(x.double().abs().max() > 2**24)
 
 
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:

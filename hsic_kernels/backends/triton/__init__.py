@@ -1,0 +1,96 @@
+"""The Triton back end for NVIDIA GPUs. Triton itself is imported on the first call."""
+
+import os
+import shutil
+from importlib import metadata
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.backends.interface import Backend, Gradient, State
+from hsic_kernels.backends.triton import launch, layout
+from hsic_kernels.backends.triton.settings import TABLE, Settings
+from hsic_kernels.problem import Operand, Problem
+
+_OLDEST = (3, 5)
+
+
+class TritonBackend(Backend):
+    """`settings` replaces the table's for the device."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = settings
+        self._interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        self._has_compiler = any(map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang")))
+        self._missing: str | None = None
+        try:
+            self._version = metadata.version("triton")
+        except metadata.PackageNotFoundError:
+            self._missing = "Triton is not installed"
+        else:
+            if tuple(map(int, self._version.split(".")[:2])) < _OLDEST:
+                self._missing = f"it needs Triton 3.5 or later, and this is {self._version}"
+
+    def obstacle(self, device: torch.device) -> str | None:
+        if device.type == "cpu" and self._interpreted:
+            return self._missing
+        if device.type != "cuda" or torch.version.hip:
+            return f"it runs on NVIDIA GPUs, and the input is on {device}"
+        major = torch.cuda.get_device_properties(device).major
+        if major < 8:
+            return f"it needs compute capability 8.0 or later, and {device} has {major}.x"
+        if not self._has_compiler:
+            return "Triton needs a C compiler to launch kernels, and found neither gcc nor clang"
+        return self._missing
+
+    def is_emulated(self) -> bool:
+        return self._interpreted
+
+    def describe(self) -> str:
+        return f"Triton {self._version}" + (", interpreted" if self._interpreted else "")
+
+    def settings(self, device: torch.device) -> Settings:
+        if self._settings:
+            return self._settings
+        if device.type != "cuda":
+            return TABLE[90]
+        card = torch.cuda.get_device_properties(device)
+        return TABLE.get(10 * card.major + card.minor, TABLE[86])  # It asks the least of a chip.
+
+    def kept_sizes(self, problem: Problem) -> tuple[int, int]:
+        if not layout.halves(problem.x, problem.y):
+            return 0, 0
+        kept_x, kept_y = layout.Plan.of(problem, self.settings(problem.x.data.device)).kept
+        return sum(kept_x), sum(kept_y)
+
+    def hsic_forward(self, problem: Problem, values: Tensor, state: State) -> None:
+        from hsic_kernels.backends.triton import hsic
+
+        with launch.on(values.device):
+            hsic.forward(problem, values, state, self.settings(values.device))
+
+    def hsic_backward(
+        self, problem: Problem, state: State, incoming: Tensor, to_x: Gradient, to_y: Gradient
+    ) -> None:
+        from hsic_kernels.backends.triton import hsic
+
+        with launch.on(incoming.device):
+            hsic.backward(problem, state, incoming, (to_x, to_y), self.settings(incoming.device))
+
+    def gram_forward(self, x: Operand, centred: bool, matrices: Tensor) -> None:
+        from hsic_kernels.backends.triton import gram
+
+        with launch.on(matrices.device):
+            gram.forward(x, centred, matrices, self.settings(matrices.device))
+
+    def gram_backward(self, x: Operand, centred: bool, incoming: Tensor, to_x: Gradient) -> None:
+        from hsic_kernels.backends.triton import gram
+
+        with launch.on(incoming.device):
+            gram.backward(x, centred, incoming, to_x, self.settings(incoming.device))
+
+    def median(self, x: Operand, sigmas: Tensor, slopes: Tensor | None) -> None:
+        from hsic_kernels.backends.triton import median
+
+        with launch.on(sigmas.device):
+            median.find(x, sigmas, slopes, self.settings(sigmas.device))

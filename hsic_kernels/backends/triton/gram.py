@@ -1,0 +1,53 @@
+"""Launches Gram matrices."""
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.backends.interface import Gradient
+from hsic_kernels.backends.triton import gradients, launch, layout
+from hsic_kernels.backends.triton.inputs import Side, pack_sides, scratch
+from hsic_kernels.backends.triton.kernels import gram as kernels
+from hsic_kernels.backends.triton.kernels import weights
+from hsic_kernels.backends.triton.kernels.arguments import hide
+from hsic_kernels.backends.triton.layout import divide_up
+from hsic_kernels.backends.triton.settings import Settings
+from hsic_kernels.estimators import Estimator
+from hsic_kernels.problem import Operand
+
+
+def _packed(x: Operand, centred: bool, settings: Settings) -> tuple[Side, int]:
+    halves = layout.halves(x)
+    side = Side.fresh(x, halves)
+    pack_sides([side], halves, centred, settings)
+    return side, halves
+
+
+def _offsets(matrices: Tensor, settings: Settings) -> Tensor:
+    members, n, _ = matrices.shape
+    sums = scratch(matrices, members * n, torch.float64)
+    programs = members * divide_up(n, settings.square.rows)
+    launch.run(kernels.sum_rows, programs, settings.square, matrices, sums, n, *matrices.stride())
+    return Estimator.of(n).offsets(sums.view(members, n))
+
+
+def forward(x: Operand, centred: bool, matrices: Tensor, settings: Settings) -> None:
+    members, n, _ = x.data.shape
+    side, halves = _packed(x, centred, settings)
+    tiling = settings.products(n, halves).forward if halves else settings.square
+    strips = divide_up(n, tiling.rows)
+    programs = members * strips * (strips // 2 + 1)
+    launch.run(kernels.store_tiles, programs, tiling, side.input, matrices, n, int(centred))
+    if centred:
+        programs = members * divide_up(n, settings.square.rows)
+        offsets = _offsets(matrices, settings)
+        launch.run(kernels.centre, programs, settings.square, matrices, offsets, n)
+
+
+def backward(x: Operand, centred: bool, incoming: Tensor, to: Gradient, settings: Settings) -> None:
+    n, incoming = x.data.shape[1], incoming.to(x.dtype)
+    side, halves = _packed(x, centred, settings)
+    offsets = _offsets(incoming, settings) if centred else x.data.new_zeros(n, dtype=torch.float64)
+    sizes = hide(weights.GIVEN.value, 2, 1, 1, 2, 0, n * centred, 0, *incoming.stride())
+    terms = weights.Terms(side.input, incoming, offsets, incoming.new_ones(1), *sizes)
+    options = gradients.Options(halves, True, side.input.notes_at, True, centred, 1.0)
+    gradients.compute([gradients.Request(side, to, terms, terms, 1)], options, settings)

@@ -1,0 +1,133 @@
+"""Launches HSIC: pack, sum_tiles, collect and sum_exactly forward, then pull and gather."""
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.backends.interface import Gradient, State
+from hsic_kernels.backends.triton import gradients, launch, layout
+from hsic_kernels.backends.triton.inputs import Side, pack_sides, same_types, scratch
+from hsic_kernels.backends.triton.kernels import forward as kernels
+from hsic_kernels.backends.triton.kernels import weights
+from hsic_kernels.backends.triton.kernels.arguments import hide
+from hsic_kernels.backends.triton.layout import Plan, Sizes, divide_up
+from hsic_kernels.backends.triton.settings import Settings
+from hsic_kernels.problem import Operand, Problem
+
+# Fewer shifts in a launch would read the rows from memory faster than the tensor cores use them.
+_LEAST_SHIFTS = 4
+
+
+def _open(x: Operand, kept: Tensor, sizes: Sizes, halves: int) -> tuple[Side, Tensor | None]:
+    """The side, in the memory that is kept for it, and the place for its mean over classes."""
+    if not kept.numel():
+        return Side.fresh(x, halves), None
+    notes, records, means = kept.split_with_sizes(sizes)
+    side = Side.of(x, notes, records) if sizes.records else Side.fresh(x, halves, notes)
+    return side, means if sizes.means else None
+
+
+def forward(problem: Problem, values: Tensor, state: State, settings: Settings) -> None:
+    n, outputs, halves = problem.n, problem.outputs, layout.halves(problem.x, problem.y)
+    totals = scratch(values, outputs * layout.TOTAL_FIELDS * n, torch.float64)
+    flags = scratch(values, outputs * layout.FLAGS, torch.int32)
+    estimator = int(problem.estimator.diagonal), *problem.estimator[1:]
+    classes = problem.y.members if problem.average else 0
+    if not halves:
+        x, y = Side.fresh(problem.x, 0), Side.fresh(problem.y, 0)
+        pack_sides([x, y], 0, True, settings)
+        flags.zero_()
+    else:
+        plan, tiling = Plan.of(problem, settings), settings.products(n, halves).forward
+        x, _ = _open(problem.x, state.kept_x, plan.kept[0], halves)
+        y, means = _open(problem.y, state.kept_y, plan.kept[1], halves)
+        pack_sides([x, y], halves, True, settings)
+        doubt = x.input.notes_at
+        shifts, each = plan.strips // 2 + 1, outputs * plan.groups * layout.TILE_FIELDS * n
+        most = min(shifts, max(settings.budget // (8 * each), _LEAST_SHIFTS))
+        sums = scratch(values, most * each, torch.float64)
+        for first in range(0, shifts, most):
+            count = min(most, shifts - first)
+            launch.run(
+                kernels.sum_tiles,
+                plan.shares * plan.groups * plan.strips * count,
+                tiling,
+                *(x.input, y.input, sums, doubt if means is None else means, flags),
+                *(n, outputs, plan.shares, classes, plan.groups, first, count),
+                *(int(means is not None), problem.average),
+            )
+            launch.run(
+                kernels.collect,
+                outputs * divide_up(n, settings.collect.rows),
+                settings.collect,
+                *(sums, totals, flags, doubt, values, state.offsets),
+                *(n, plan.groups, first, count, int(first + count < shifts), *estimator),
+            )
+    launch.run(
+        kernels.sum_exactly,
+        min(outputs * divide_up(n, settings.exact.rows), 8 * settings.programs),
+        settings.exact,
+        *(x.input, y.input, totals, flags, values, state.offsets, n, outputs, classes, *estimator),
+    )
+
+
+def _reopen(
+    problem: Problem, state: State, wanted: tuple[bool, bool], settings: Settings
+) -> tuple[list[Side], Tensor | None]:
+    """Both sides and the kept mean over classes. What was too large to keep is packed again."""
+    halves = layout.halves(problem.x, problem.y)
+    if not halves:
+        sides = [Side.fresh(problem.x, 0), Side.fresh(problem.y, 0)]
+        pack_sides(sides, 0, True, settings)
+        return sides, None
+    sides, stale, means = [], [], None
+    sizes = Plan.of(problem, settings).kept
+    for x, kept, size in zip(problem[:2], state[1:], sizes, strict=True):
+        notes, records, means = kept.split_with_sizes(size)
+        if size.records or (size.means and not wanted[1]):
+            sides.append(Side.of(x, notes, records if size.records else notes))
+        else:
+            # With notes of its own, because packing clears the doubt.
+            stale.append(Side.fresh(x, halves))
+            sides.append(stale[-1])
+    if stale:
+        pack_sides(stale, halves, True, settings)
+    return sides, means if sizes[1].means else None
+
+
+def backward(
+    problem: Problem,
+    state: State,
+    incoming: Tensor,
+    to: tuple[Gradient, Gradient],
+    settings: Settings,
+) -> None:
+    n, outputs, halves = problem.n, problem.outputs, layout.halves(problem.x, problem.y)
+    sides, means = _reopen(problem, state, (to[0].wanted, to[1].wanted), settings)
+    incoming, classes = incoming.to(problem.dtype), problem.y.members
+
+    def terms(own: int, source: int, each: int) -> weights.Terms:
+        averaged = problem.average and own == 1
+        alone = not averaged and sides[own].operand.members == outputs
+        counts = source, each, 1 if alone else outputs, alone, classes if averaged else each
+        strides = (1 - own) * n, 2 * n, incoming.stride(0), n * n, n, 1
+        pointers = incoming if means is None else means, state.offsets, incoming
+        return weights.Terms(sides[1 - own].input, *pointers, *hide(*counts, *strides))
+
+    requests = []
+    for own, gradient in enumerate(to):
+        if not gradient.wanted:
+            continue
+        partners = 1 if sides[own].operand.members == outputs else outputs
+        if not problem.average or own == 1:
+            fast = exact = terms(own, weights.PARTNER.value, 1)
+        else:
+            fast = exact = terms(own, weights.CLASSES.value, classes)
+            partners = classes
+            if means is not None:
+                fast, partners = terms(own, weights.KEPT.value, means.numel() // (n * n)), 1
+        requests.append(gradients.Request(sides[own], gradient, fast, exact, partners))
+
+    doubt = state.kept_x if halves else sides[0].input.notes_at
+    diagonal, _, _, scale = problem.estimator
+    options = gradients.Options(halves, same_types(*sides), doubt, diagonal, True, scale)
+    gradients.compute(requests, options, settings)

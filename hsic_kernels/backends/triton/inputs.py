@@ -1,0 +1,58 @@
+"""Makes operands ready for the kernels."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.backends import interface
+from hsic_kernels.backends.pointers import WIDE_INTEGERS, convert
+from hsic_kernels.backends.triton import launch, layout
+from hsic_kernels.backends.triton.kernels.arguments import KINDS, Input, hide
+from hsic_kernels.backends.triton.kernels.pack import pack
+from hsic_kernels.backends.triton.settings import Settings
+from hsic_kernels.problem import Operand
+
+_READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def scratch(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    return interface.allocate(like, (size,), dtype)
+
+
+class Side(NamedTuple):
+    """An operand, and the kernels' view of it."""
+
+    operand: Operand
+    input: Input
+
+    @classmethod
+    def of(cls, x: Operand, notes: Tensor, records: Tensor) -> "Side":
+        dtype = x.data.dtype
+        if dtype not in _READABLE:
+            dtype = torch.float64 if dtype in WIDE_INTEGERS else torch.float32
+        data, step = convert(x.data, dtype), int(layout.distinct(x) > 1)
+        sigma = scratch(data, 1, torch.float64) if x.sigma is None else x.sigma
+        sigma_stride = sigma.stride(0) if sigma.shape[0] > 1 else 0
+        strides = data.stride(1), data.stride(0) * step, sigma_stride, step
+        sizes = hide(KINDS[x.kernel], data.shape[2], *strides)
+        return cls(x, Input(data, sigma, notes, records, *sizes))
+
+    @classmethod
+    def fresh(cls, x: Operand, halves: int, notes: Tensor | None = None) -> "Side":
+        """With new memory for its records, and for its notes unless they are given."""
+        sizes = layout.Sizes.of(x, halves)
+        notes = scratch(x.data, sizes.notes, torch.float32) if notes is None else notes
+        return cls.of(x, notes, scratch(x.data, sizes.records, torch.float32) if halves else notes)
+
+
+def same_types(*sides: Side) -> bool:
+    return len({side.input.data_at.dtype for side in sides}) == 1
+
+
+def pack_sides(sides: list[Side], halves: int, centred: bool, settings: Settings) -> None:
+    """Writes the notes and records of one or two sides."""
+    tiling, n = settings.packing(halves), sides[0].operand.data.shape[1]
+    strips = layout.divide_up(n, tiling.rows) if halves else 1
+    jobs = [(side.input, layout.distinct(side.operand) * strips) for side in sides]
+    launch.run_jobs(pack, jobs, same_types(*sides), tiling, strips, n, int(centred))

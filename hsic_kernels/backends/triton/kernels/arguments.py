@@ -1,0 +1,110 @@
+"""What the host hands to the kernels, and one member's view of it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from hsic_kernels.backends.triton import layout
+
+GAUSSIAN, IMQ, LINEAR = (tl.constexpr(number) for number in range(3))
+KINDS = {"gaussian": GAUSSIAN.value, "imq": IMQ.value, "linear": LINEAR.value}
+
+NOTE = tl.constexpr(layout.NOTE)
+PAD = tl.constexpr(layout.PAD)
+_HIDDEN = tl.constexpr(1 << 62)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """triton.jit, without a new compilation for sizes that are 1 or a multiple of 16."""
+    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def hide(*sizes: int) -> list[int]:
+    """Inside a tuple, Triton specialises on every integer. These all look alike to it."""
+    return [16 * size + (1 << 62) for size in sizes]
+
+
+@triton.jit
+def stride(hidden: tl.tensor) -> tl.tensor:
+    return (hidden - _HIDDEN) >> 4
+
+
+@triton.jit
+def count(hidden: tl.tensor) -> tl.tensor:
+    return ((hidden - _HIDDEN) >> 4).to(tl.int32)
+
+
+class Input(NamedTuple):
+    """An operand. Integers are hidden, and a member stride is 0 where the members are the same."""
+
+    data_at: Any  # Columns are adjacent.
+    sigma_at: Any
+    notes_at: Any  # layout.py describes notes and records.
+    records_at: Any
+    kind: Any
+    d: Any
+    row_stride: Any
+    data_stride: Any
+    sigma_stride: Any
+    step: Any  # From one member's note and record to the next: 1 or 0.
+
+
+class Member(NamedTuple):
+    data_at: Any
+    note_at: Any
+    norms_at: Any
+    units_at: Any
+    high_at: Any
+    low_at: Any
+    kind: Any
+    n: Any
+    d: Any
+    width: Any  # Of the packed rows.
+    row_stride: Any
+    inverse: Any  # 1 / sigma in float64: NaN for a bad bandwidth, and 1 for the linear kernel.
+
+
+@triton.jit
+def member_of(x: Input, index: tl.tensor, n: tl.tensor, HALVES: tl.constexpr) -> Member:
+    kind, d = count(x.kind), count(x.d)
+    place = stride(x.step) * index
+    height = ((n + (PAD - 1)) // PAD).to(tl.int64) * PAD
+    width = (d + (PAD - 1)) // PAD * PAD
+    record_at = x.records_at + place * height * (2 + width // 2 * HALVES)
+    high_at = (record_at + 2 * height).to(tl.pointer_type(tl.float16))
+    sigma = tl.load(x.sigma_at + stride(x.sigma_stride) * index, mask=kind != LINEAR, other=1)
+    return Member(
+        x.data_at + stride(x.data_stride) * index,
+        x.notes_at + (place + 1) * NOTE,
+        record_at,
+        record_at + height,
+        high_at,
+        high_at + height * width,
+        kind,
+        n,
+        d,
+        width,
+        stride(x.row_stride),
+        tl.where(sigma > 0, 1 / sigma + sigma * 0, float("nan")),
+    )
+
+
+@triton.jit
+def widen(raw: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """To float32, or to float64 if the numbers need it or `EXACT` asks for it."""
+    if raw.dtype != tl.float64:
+        raw = raw.to(tl.float32)
+    if EXACT:
+        raw = raw.to(tl.float64)
+    return raw
+
+
+@triton.jit
+def load_rows(x: Member, rows: tl.tensor, columns: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """`rows` and `columns` broadcast. An infinity becomes NaN, not a row that is far away."""
+    inside = (rows < x.n) & (columns < x.d)
+    raw = widen(tl.load(x.data_at + rows * x.row_stride + columns, mask=inside, other=0), EXACT)
+    return raw + raw * 0

@@ -1,0 +1,269 @@
+"""The gradients, from the tiles of W in weights.py.
+
+As in FlashAttention, a program of `pull` owns a strip of rows, walks along it, computes each tile
+again and multiplies it into W X at once. Up to `S.chunk` columns stay in registers. Wider rows are
+added to in memory, chunk by chunk, so no tile is computed twice however large d is. With few
+strips, several programs split the walk, each into its own buffer, and `gather` adds those in a fixed
+order. If the forward pass had doubts, `pull` does nothing and `gather` does it all in float64.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from hsic_kernels.backends.triton.kernels import direct
+from hsic_kernels.backends.triton.kernels.arguments import (
+    LINEAR,
+    Input,
+    Member,
+    count,
+    kernel,
+    member_of,
+)
+from hsic_kernels.backends.triton.kernels.pack import half_range
+from hsic_kernels.backends.triton.kernels.pairs import load_halves, single_inverse, split_product
+from hsic_kernels.backends.triton.kernels.weights import Terms, weights
+
+
+class Job(NamedTuple):
+    """One input's gradients. Integers are hidden."""
+
+    own: Input
+    terms: Terms
+    pulled_at: Any  # (splits, members, n, width): W X.
+    sums_at: Any  # (splits, members, 2, n): the row sums of W and of W∘s.
+    members: Any
+    walks: Any  # The splits are the parts of a walk, times the shares of the terms.
+    shares: Any
+    wants_rows: Any
+    wants_sigma: Any
+
+
+class Result(NamedTuple):
+    """Where a job's gradients go."""
+
+    job: Job
+    rows_at: Any  # (members, n, d)
+    sigma_at: Any  # (members, n): each row's part.
+    exact_at: Any  # (programs, S.rows, d): float64 scratch.
+
+
+@triton.jit
+def _split(
+    x: Member, w: tl.tensor, cols: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """W, times the units of the packed rows, as high + low in float16 and a unit for each row."""
+    w *= tl.load(x.units_at + cols, cols < x.n, other=0)[None, :]
+    up, down = half_range(tl.max(tl.abs(w), 1))
+    w *= up[:, None]
+    high = w.to(tl.float16)
+    return high, (w - high.to(tl.float32)).to(tl.float16), down[:, None]
+
+
+@triton.jit
+def _times_rows(
+    x: Member,
+    high: tl.tensor,
+    low: tl.tensor,
+    cols: tl.tensor,
+    columns: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    b_high, b_low = load_halves(x, cols, columns, S.halves)
+    return split_product(high, low, b_high, b_low) if S.halves == 2 else tl.dot(high, b_high)
+
+
+@triton.jit
+def _walk(
+    job: Job,
+    program: tl.tensor,
+    n: tl.tensor,
+    diagonal: tl.tensor,
+    centred: tl.tensor,
+    NARROW: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    strips, members = (n + (S.rows - 1)) // S.rows, count(job.members)
+    walks, shares = count(job.walks), count(job.shares)
+    member, split = program // strips % members, program // strips // members
+    wants_rows = count(job.wants_rows) != 0
+    x = member_of(job.own, member, n, S.halves)
+    rows = program % strips * S.rows + tl.arange(0, S.rows)
+    place = (program // strips).to(tl.int64) * n
+    pulled_at = job.pulled_at + (place + rows) * x.width
+    chunk = tl.arange(0, S.chunk)
+
+    # `written` says whether the rows in memory hold anything yet.
+    written = False
+    pulled = tl.zeros([S.rows, S.chunk], tl.float32)
+    row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
+    for start in range(split % walks * S.cols, n, walks * S.cols):
+        cols = start + tl.arange(0, S.cols)
+        w, s = weights(
+            x, job.terms, member, split // walks, shares, rows, cols, diagonal, centred, S
+        )
+        if count(job.wants_sigma) != 0:
+            sigma_sums += tl.sum((w * tl.abs(s)).to(tl.float64), 1)
+        if wants_rows:
+            if tl.min(s) < 0:
+                if not written:
+                    direct.clear_rows(x, rows, pulled_at, x.width)
+                near = tl.where(s < 0, w, 0)
+                w = tl.where(s < 0, 0, w)
+                direct.pull_distances(x, near, rows, cols, single_inverse(x), pulled_at, S)
+                written = True
+            row_sums += tl.sum(w, 1).to(tl.float64)
+            high, low, units = _split(x, w, cols, S)
+            if NARROW:
+                pulled += _times_rows(x, high, low, cols, chunk, S) * units
+            else:
+                tl.debug_barrier()  # Other threads of this program wrote these rows.
+                for first in range(0, x.width, S.chunk):
+                    part = _times_rows(x, high, low, cols, first + chunk, S) * units
+                    _add_chunk(x, rows, first + chunk, pulled_at, part, written)
+                written = True
+    if NARROW:  # noqa: SIM102  One is known at compile time, the other is not.
+        if wants_rows:
+            tl.debug_barrier()
+            _add_chunk(x, rows, chunk, pulled_at, pulled, written)
+    tl.store(job.sums_at + 2 * place + rows, row_sums, rows < n)
+    tl.store(job.sums_at + 2 * place + n + rows, sigma_sums, rows < n)
+
+
+@triton.jit
+def _add_chunk(
+    x: Member,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    pulled_at: tl.tensor,
+    part: tl.tensor,
+    written: tl.tensor,
+) -> None:
+    inside = (rows[:, None] < x.n) & (columns[None, :] < x.width)
+    places_at = pulled_at[:, None] + columns[None, :]
+    tl.store(places_at, tl.load(places_at, inside & written, other=0) + part, inside)
+
+
+@kernel
+def pull(
+    first: Job,
+    second: Job,
+    first_programs: tl.int32,
+    doubt_at: tl.tensor,
+    n: tl.int32,
+    diagonal: tl.int32,
+    centred: tl.int32,
+    NARROW: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    if program >= first_programs:
+        first, program = second, program - first_programs
+    if tl.load(doubt_at) == 0:
+        _walk(first, program, n, diagonal, centred, NARROW, S)
+
+
+@triton.jit
+def _add_splits(
+    job: Job,
+    x: Member,
+    member: tl.tensor,
+    rows: tl.tensor,
+    rows_at: tl.tensor,
+    factor: tl.tensor,
+    HALVES: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Writes the rows' gradients, and returns the row sums of W∘s."""
+    splits, height = count(job.walks) * count(job.shares), x.n.to(tl.int64)
+    place, step = member * height, count(job.members) * height
+    row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
+    for split in range(splits):
+        sums_at = job.sums_at + 2 * (place + split * step) + rows
+        row_sums += tl.load(sums_at, rows < x.n, other=0)
+        sigma_sums += tl.load(sums_at + x.n, rows < x.n, other=0)
+    units = tl.load(x.units_at + rows, rows < x.n, other=0)
+    own = tl.where(x.kind == LINEAR, 0, row_sums * units).to(tl.float32)[:, None]
+
+    for start in range(0, x.width * count(job.wants_rows), S.chunk):
+        columns = start + tl.arange(0, S.chunk)
+        inside = (rows[:, None] < x.n) & (columns[None, :] < x.width)
+        high, low = load_halves(x, rows, columns, HALVES)
+        packed = high.to(tl.float32) + low.to(tl.float32) if HALVES == 2 else high.to(tl.float32)
+        pulled = -own * packed
+        for split in range(splits):
+            pulled_at = job.pulled_at + (place + split * step + rows[:, None]) * x.width
+            pulled += tl.load(pulled_at + columns[None, :], inside, other=0)
+        inside &= columns[None, :] < x.d
+        tl.store(rows_at[:, None] + columns[None, :], pulled * factor, inside)
+    return sigma_sums
+
+
+@triton.jit
+def _walk_exactly(
+    job: Job,
+    x: Member,
+    member: tl.tensor,
+    rows: tl.tensor,
+    rows_at: tl.tensor,
+    exact_at: tl.tensor,
+    factor: tl.tensor,
+    diagonal: tl.tensor,
+    centred: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The same from the inputs."""
+    wanted = x.d * count(job.wants_rows)
+    direct.clear_rows(x, rows, exact_at, wanted)
+    sigma_sums = tl.zeros([S.rows], tl.float64)
+    for start in range(0, x.n, S.cols):
+        cols = start + tl.arange(0, S.cols)
+        w, s = weights(x, job.terms, member, 0, 1, rows, cols, diagonal, centred, S)
+        sigma_sums += tl.sum(w * s, 1)
+        if wanted > 0:
+            if x.kind == LINEAR:
+                direct.pull_products(x, w, rows, cols, centred, exact_at, S)
+            else:
+                direct.pull_distances(x, w, rows, cols, x.inverse, exact_at, S)
+    tl.debug_barrier()
+    for start in range(0, wanted, S.chunk):
+        columns = start + tl.arange(0, S.chunk)[None, :]
+        inside = (rows[:, None] < x.n) & (columns < x.d)
+        pulled = tl.load(exact_at[:, None] + columns, inside)
+        tl.store(rows_at[:, None] + columns, pulled * factor, inside)
+    return sigma_sums
+
+
+@kernel
+def gather(
+    first: Result,
+    second: Result,
+    first_programs: tl.int32,
+    doubt_at: tl.tensor,
+    n: tl.int32,
+    diagonal: tl.int32,
+    centred: tl.int32,
+    scale: tl.float64,
+    HALVES: tl.constexpr,  # Of the records. Without any, it takes the exact route.
+    S: tl.constexpr,
+) -> None:
+    program, programs = tl.program_id(0), first_programs
+    if program >= first_programs:
+        first, program = second, program - first_programs
+        programs = tl.num_programs(0) - first_programs
+    job, to = first.job, first
+    strips = (n + (S.rows - 1)) // S.rows
+    for task in range(program, count(job.members) * strips, programs):
+        member, rows = task // strips, task % strips * S.rows + tl.arange(0, S.rows)
+        x = member_of(job.own, member, n, HALVES)
+        places = member * n.to(tl.int64) + rows
+        rows_at, factor = to.rows_at + places * x.d, x.inverse * scale
+        if tl.load(doubt_at) == 0 if HALVES > 0 else False:
+            sums = _add_splits(job, x, member, rows, rows_at, 2 * factor, HALVES, S)
+        else:
+            exact_at = to.exact_at + (program * S.rows + tl.arange(0, S.rows)).to(tl.int64) * x.d
+            sums = _walk_exactly(
+                job, x, member, rows, rows_at, exact_at, 2 * factor, diagonal, centred, S
+            )
+        tl.store(to.sigma_at + places, sums * factor, (rows < n) & (count(job.wants_sigma) != 0))

@@ -1,0 +1,224 @@
+"""HSIC = scale (sum of K∘L - 2 row k·l + total (sum of k)(sum of l)), with row sums k and l.
+
+`sum_tiles` takes one tile of half the matrix from the tensor cores to its sums along rows and
+columns. `collect` adds those in a fixed order, and its last program finishes the value. The sums
+are float64, so the result is the exact HSIC of the rounded entries. If too much of them cancelled,
+`sum_exactly` starts again in float64; otherwise its programs leave at once.
+
+L may be a mean over classes. HSIC is linear in L, so groups of classes are summed apart.
+"""
+
+import triton
+import triton.language as tl
+
+from hsic_kernels.backends.triton import layout
+from hsic_kernels.backends.triton.kernels.arguments import Input, kernel, member_of
+from hsic_kernels.backends.triton.kernels.finish import (
+    COLUMN_K,
+    DIAGONAL_K,
+    KK,
+    KL,
+    LL,
+    ROW_K,
+    ROW_L,
+    TOTALS,
+    finish,
+    is_last,
+    judge,
+)
+from hsic_kernels.backends.triton.kernels.pairs import tile_of, values
+
+_FIELDS = tl.constexpr(layout.TILE_FIELDS)
+# Each output has these flags. Two count the programs that are done, and one vouches for the value.
+_FLAGS = tl.constexpr(layout.FLAGS)
+_COLLECTED, _SUMMED, _TRUSTED = (tl.constexpr(place) for place in range(3))
+
+
+@triton.jit
+def _mean_values(
+    y: Input,
+    first: tl.tensor,
+    classes: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
+    n: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """A group's part of the mean over the classes from `first` on, times the number of groups."""
+    total = tl.zeros([S.rows, S.cols], tl.float64)
+    for index in range(group, classes, groups):
+        total += values(member_of(y, first + index, n, S.halves), rows, cols, 1, S).to(tl.float64)
+    return total * (groups / classes.to(tl.float64))
+
+
+@triton.jit
+def _store_sums(
+    tile: tl.tensor,
+    to_at: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    n: tl.tensor,
+    mirrored: tl.tensor,
+) -> tl.tensor:
+    """Returns the tile without its margin and diagonal. A tile that has no mirror image has no use
+    for column sums, and puts its diagonal in their place."""
+    tile = tl.where((rows[:, None] < n) & (cols[None, :] < n), tile, 0)
+    cols_at = to_at + n.to(tl.int64) * (COLUMN_K - ROW_K)
+    if mirrored:
+        tl.store(cols_at + cols, tl.sum(tile.to(tl.float64), 0), cols < n)
+    else:
+        on_diagonal = rows[:, None] == cols[None, :]
+        tl.store(cols_at + cols, tl.sum(tl.where(on_diagonal, tile, 0), 0), cols < n)
+        tile = tl.where(on_diagonal, 0, tile)
+    tl.store(to_at + rows, tl.sum(tile.to(tl.float64), 1), rows < n)
+    return tile
+
+
+@kernel
+def sum_tiles(
+    x: Input,
+    y: Input,
+    sums_at: tl.tensor,  # (outputs, groups, shifts, fields, n)
+    means_at: tl.tensor,  # (groups, n, n), written if `keep`.
+    flags_at: tl.tensor,
+    n: tl.int32,
+    outputs: tl.int32,
+    shares: tl.int32,  # Of the outputs. One program's outputs all meet the same L.
+    classes: tl.int32,
+    groups: tl.int32,
+    first_shift: tl.int32,
+    shifts: tl.int32,
+    keep: tl.int32,
+    AVERAGE: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    # Neighbouring programs read the same rows, and find them in the cache.
+    program, strips = tl.program_id(0), (n + (S.rows - 1)) // S.rows
+    turn, strip = program % shifts, program // shifts % strips
+    group, share = program // shifts // strips % groups, program // shifts // strips // groups
+    other, mirrored = tile_of(strip, first_shift + turn, strips)
+    rows, cols = strip * S.rows + tl.arange(0, S.rows), other * S.cols + tl.arange(0, S.cols)
+    stride = n.to(tl.int64)
+
+    if AVERAGE:
+        second = _mean_values(y, 0, classes, group, groups, n, rows, cols, S).to(tl.float32)
+        if (keep != 0) & (share == 0):
+            inside = (rows[:, None] < n) & (cols[None, :] < n)
+            mean_at = means_at + group * stride * stride
+            tl.store(mean_at + rows[:, None] * stride + cols[None, :], second, inside)
+            if mirrored:
+                tl.store(mean_at + cols[None, :] * stride + rows[:, None], second, inside)
+    else:
+        second = values(member_of(y, share, n, S.halves), rows, cols, 1, S)
+
+    for output in range(share, outputs, shares):
+        first = values(member_of(x, output, n, S.halves), rows, cols, 1, S)
+        to_at = sums_at + ((output * groups + group) * shifts + turn) * stride * _FIELDS
+        k = _store_sums(first, to_at + stride * ROW_K, rows, cols, n, mirrored)
+        m = _store_sums(second, to_at + stride * ROW_L, rows, cols, n, mirrored)
+        copies = tl.where(mirrored, 2, 1)
+        products = tl.sum(k.to(tl.float64) * m.to(tl.float64), 1)
+        tl.store(to_at + stride * KL + rows, products * copies, rows < n)
+        tl.store(to_at + stride * KK + rows, tl.sum(k * k, 1) * copies, rows < n)
+        tl.store(to_at + stride * LL + rows, tl.sum(m * m, 1) * copies, rows < n)
+        if (strip == 0) & (turn == 0) & (group == 0):
+            tl.store(flags_at + output * _FLAGS + tl.arange(0, _FLAGS), 0)
+
+
+@kernel
+def collect(
+    sums_at: tl.tensor,
+    totals_at: tl.tensor,  # (outputs, TOTALS, n)
+    flags_at: tl.tensor,
+    doubt_at: tl.tensor,
+    values_at: tl.tensor,
+    offsets_at: tl.tensor,
+    n: tl.int32,
+    groups: tl.int32,
+    first_shift: tl.int32,
+    shifts: tl.int32,
+    more: tl.int32,  # Whether further shifts follow.
+    diagonal: tl.int32,
+    row: tl.float64,
+    total: tl.float64,
+    scale: tl.float64,
+    S: tl.constexpr,
+) -> None:
+    strips, stride = (n + (S.rows - 1)) // S.rows, n.to(tl.int64)
+    output, parts = tl.program_id(0) // strips, groups * shifts
+    rows = tl.program_id(0) % strips * S.rows + tl.arange(0, S.rows)
+    fields = tl.arange(0, 8)[:, None]
+    inside = (fields < _FIELDS) & (rows[None, :] < n)
+    sums_at += output * stride * parts * _FIELDS + fields * stride + rows[None, :]
+    sums = tl.zeros([S.step, 8, S.rows], tl.float64)
+    diagonals = tl.zeros([S.step, 8, S.rows], tl.float64)
+    for start in range(0, parts, S.step):
+        part = start + tl.arange(0, S.step)[:, None, None]
+        found = tl.load(sums_at + part * stride * _FIELDS, inside & (part < parts), other=0)
+        is_diagonal = (first_shift + part % shifts == 0) & (fields >= COLUMN_K)
+        sums += tl.where(is_diagonal, 0, found)
+        diagonals += tl.where(is_diagonal, found, 0)
+
+    totals_at += output * stride * TOTALS
+    to_at = totals_at + fields * stride + rows[None, :]
+    before = tl.load(to_at, inside & (first_shift != 0), other=0)
+    tl.store(to_at, before + tl.sum(sums, 0) / groups, inside)
+    wanted = inside & (fields >= COLUMN_K) & (first_shift == 0)
+    tl.store(to_at + stride * (DIAGONAL_K - COLUMN_K), tl.sum(diagonals, 0) / groups, wanted)
+
+    flags_at += output * _FLAGS
+    if more == 0:  # noqa: SIM102  Triton's `and` would count the program regardless.
+        if is_last(flags_at + _COLLECTED, strips):
+            offsets_at += output * stride * 2
+            value = finish(totals_at, offsets_at, n, diagonal, row, total, scale, S)
+            tl.store(values_at + output, value)
+            value_holds, gradients_hold = judge(totals_at, value, n, diagonal, row, total, scale, S)
+            tl.store(flags_at + _TRUSTED, (value_holds & gradients_hold).to(tl.int32))
+            tl.store(doubt_at, 1, mask=not gradients_hold)
+
+
+@kernel
+def sum_exactly(
+    x: Input,
+    y: Input,
+    totals_at: tl.tensor,
+    flags_at: tl.tensor,
+    values_at: tl.tensor,
+    offsets_at: tl.tensor,
+    n: tl.int32,
+    outputs: tl.int32,
+    classes: tl.int32,  # 0 unless L is a mean.
+    diagonal: tl.int32,
+    row: tl.float64,
+    total: tl.float64,
+    scale: tl.float64,
+    S: tl.constexpr,
+) -> None:
+    strips, stride = (n + (S.rows - 1)) // S.rows, n.to(tl.int64)
+    for task in range(tl.program_id(0), outputs * strips, tl.num_programs(0)):
+        output = task // strips
+        if tl.load(flags_at + output * _FLAGS + _TRUSTED) == 0:
+            rows = task % strips * S.rows + tl.arange(0, S.rows)
+            first, count = tl.where(classes == 0, output, 0), tl.maximum(classes, 1)
+            k_sums, l_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
+            products = tl.zeros([S.rows], tl.float64)
+            for start in range(0, n, S.cols):
+                cols = start + tl.arange(0, S.cols)
+                counted = (cols[None, :] < n) & ((rows[:, None] != cols[None, :]) | (diagonal != 0))
+                m = tl.where(counted, _mean_values(y, first, count, 0, 1, n, rows, cols, S), 0)
+                k = tl.where(counted, values(member_of(x, output, n, 0), rows, cols, 1, S), 0)
+                k_sums += tl.sum(k, 1)
+                l_sums += tl.sum(m, 1)
+                products += tl.sum(k * m, 1)
+
+            own_at = totals_at + output * stride * TOTALS
+            tl.store(own_at + stride * ROW_K + rows, k_sums, rows < n)
+            tl.store(own_at + stride * ROW_L + rows, l_sums, rows < n)
+            tl.store(own_at + stride * KL + rows, products, rows < n)
+            for field in tl.static_range(COLUMN_K, TOTALS):
+                tl.store(own_at + stride * field + rows, 0, rows < n)
+            if is_last(flags_at + output * _FLAGS + _SUMMED, strips):
+                to_at = offsets_at + output * stride * 2
+                tl.store(values_at + output, finish(own_at, to_at, n, 0, row, total, scale, S))

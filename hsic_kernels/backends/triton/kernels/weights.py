@@ -1,0 +1,121 @@
+"""Tiles of W, from which the gradients follow. With G = d(result)/dK and W = G∘slope,
+
+    dx_i = 2/sigma² sum over j of W_ij (x_j - x_i),    dsigma = sum of W∘s / sigma,
+
+and for the linear kernel W = G and dX = 2 W X. G is a weighted sum of centred matrices: for each
+output that the member takes part in, the mean of one or more terms.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from hsic_kernels.backends.triton.kernels.arguments import (
+    LINEAR,
+    Input,
+    Member,
+    count,
+    member_of,
+    stride,
+)
+from hsic_kernels.backends.triton.kernels.functions import radial
+from hsic_kernels.backends.triton.kernels.pairs import pairs, values
+
+# What an output's terms are: the Gram matrix of the other input's member of that number, those of
+# all its members, the matrices that the forward pass kept, or a given matrix and its transpose.
+PARTNER, CLASSES, KEPT, GIVEN = (tl.constexpr(source) for source in range(4))
+
+
+class Terms(NamedTuple):
+    """Where G comes from. Integers are hidden."""
+
+    other: Input
+    matrices_at: Any
+    offsets_at: Any
+    incoming_at: Any
+    source: Any
+    each: Any  # Terms in each output.
+    outputs: Any  # That each member takes part in.
+    own_output: Any  # 1 if that is the output of its own number, and 0 if it is all of them.
+    divisor: Any
+    offsets_start: Any
+    offsets_stride: Any
+    incoming_stride: Any
+    matrix_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+
+@triton.jit
+def _term(
+    terms: Terms,
+    output: tl.tensor,
+    index: tl.tensor,
+    n: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    source, inside = count(terms.source), (rows[:, None] < n) & (cols[None, :] < n)
+    TYPE: tl.constexpr = tl.float64 if S.halves == 0 else tl.float32
+    if source == KEPT:
+        matrix_at = terms.matrices_at + stride(terms.matrix_stride) * index
+        places = rows[:, None] * stride(terms.row_stride) + cols[None, :]
+        tile = tl.load(matrix_at + places, inside, other=0).to(TYPE)
+    elif source == GIVEN:
+        matrix_at = terms.matrices_at + stride(terms.matrix_stride) * output
+        down = stride(tl.where(index == 0, terms.row_stride, terms.column_stride))
+        across = stride(tl.where(index == 0, terms.column_stride, terms.row_stride))
+        places = rows[:, None] * down + cols[None, :] * across
+        tile = tl.load(matrix_at + places, inside, other=0).to(TYPE)
+    else:
+        other = member_of(terms.other, tl.where(source == PARTNER, output, index), n, S.halves)
+        tile = values(other, rows, cols, 1, S)
+    return tile
+
+
+@triton.jit
+def _centre(
+    tile: tl.tensor, offsets_at: tl.tensor, n: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    """An offset's rounding would add up along its row, so it comes off in two parts."""
+    down = tl.load(offsets_at + rows, rows < n, other=0)
+    across = tl.load(offsets_at + cols, cols < n, other=0)
+    down_high, across_high = down.to(tile.dtype), across.to(tile.dtype)
+    down_low, across_low = (down - down_high).to(tile.dtype), (across - across_high).to(tile.dtype)
+    tile = tile - down_high[:, None] - across_high[None, :]
+    return tile - (down_low[:, None] + across_low[None, :])
+
+
+@triton.jit
+def weights(
+    x: Member,
+    terms: Terms,
+    member: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    diagonal: tl.tensor,
+    centred: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """W from one share of the terms, and s, which is negative for near pairs."""
+    each, outputs = count(terms.each), count(terms.outputs)
+    w = tl.zeros([S.rows, S.cols], tl.float64 if S.halves == 0 else tl.float32)
+    for term in range(share, outputs * each, shares):
+        output = member * count(terms.own_output) + term // each
+        tile = _term(terms, output, term % each, x.n, rows, cols, S)
+        offsets_at = terms.offsets_at + stride(terms.offsets_start)
+        tile = _centre(tile, offsets_at + stride(terms.offsets_stride) * output, x.n, rows, cols)
+        weight = tl.load(terms.incoming_at + stride(terms.incoming_stride) * output)
+        w += tile * (weight.to(w.dtype) / count(terms.divisor))
+
+    s = tl.zeros_like(w)
+    if x.kind != LINEAR:
+        s = pairs(x, rows, cols, centred, S)
+        w *= radial(x.kind, tl.abs(s), 0.0)[1]
+    # Under a radial kernel a row does not pull on itself.
+    counted = (rows[:, None] != cols[None, :]) | ((diagonal != 0) & (x.kind == LINEAR))
+    return tl.where(counted & (rows[:, None] < x.n) & (cols[None, :] < x.n), w, 0), s

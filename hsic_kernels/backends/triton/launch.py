@@ -1,0 +1,41 @@
+"""Starts kernels."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from hsic_kernels.backends.triton.settings import Tiling
+
+_INTERPRETER = threading.Lock()  # It has one global state.
+
+
+@contextmanager
+def on(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current stream of the current device, wherever the tensors are."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            yield
+    else:
+        with _INTERPRETER, np.errstate(all="ignore"):
+            yield
+
+
+def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any) -> None:
+    kernel[(programs,)](*arguments, tiling, num_warps=tiling.warps, num_stages=tiling.stages)
+
+
+def run_jobs(
+    kernel: Any, jobs: Sequence[tuple[Any, int]], together: bool, tiling: Tiling, *arguments: Any
+) -> None:
+    """Runs one or two jobs, each with its number of programs. Two can go `together`, in one launch,
+    if their pointers have the same types."""
+    if len(jobs) == 2 and together:
+        (first, programs), (second, more) = jobs
+        run(kernel, programs + more, tiling, first, second, programs, *arguments)
+        return
+    for job, programs in jobs:
+        run(kernel, programs, tiling, job, job, programs, *arguments)

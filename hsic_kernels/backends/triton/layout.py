@@ -1,0 +1,80 @@
+"""What the Triton kernels keep in memory, and how work is cut up. Sizes may be symbolic.
+
+Each input has float32 *notes*. The first holds the forward pass's doubt about the gradients. Each
+member's follows, with the typical value taken off its kernel and whether 1 is taken off too.
+
+Each member also has a *record*: its rows' squared norms and units in float32, then their high and
+low halves in float16. Its rows and columns are padded with zeros to multiples of PAD.
+
+State.kept_x and State.kept_y hold an input's notes, then its records if they fit the budget. After
+those, kept_y holds the mean over classes if that fits.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from hsic_kernels.backends.triton.settings import Settings
+from hsic_kernels.problem import Operand, Problem
+
+NOTE, PAD = 4, 16
+TILE_FIELDS, TOTAL_FIELDS, FLAGS = 7, 9, 4
+
+
+def divide_up(size: int, part: int) -> int:
+    return (size + part - 1) // part
+
+
+def padded(size: int) -> int:
+    return divide_up(size, PAD) * PAD
+
+
+def halves(*operands: Operand) -> int:
+    """One float16 has three bits more than a bfloat16, which is enough to centre it."""
+    types = {x.data.dtype for x in operands}
+    return 0 if torch.float64 in types else 1 if types == {torch.bfloat16} else 2
+
+
+def distinct(x: Operand) -> int:
+    return 1 if x.repeated else x.members
+
+
+class Sizes(NamedTuple):
+    """In float32 numbers."""
+
+    notes: int
+    records: int
+    means: int = 0
+
+    @classmethod
+    def of(cls, x: Operand, halves: int) -> "Sizes":
+        _, n, d = x.data.shape
+        record = padded(n) * (2 + padded(d) // 2 * halves) if halves else 0
+        return cls((1 + distinct(x)) * NOTE, distinct(x) * record)
+
+
+class Plan(NamedTuple):
+    """How the forward pass of a problem that is not float64 is cut up."""
+
+    strips: int
+    groups: int  # Of classes.
+    shares: int  # Of outputs.
+    kept: tuple[Sizes, Sizes]
+
+    @classmethod
+    def of(cls, problem: Problem, settings: Settings) -> "Plan":
+        n, outputs, parts = problem.n, problem.outputs, halves(problem.x, problem.y)
+        strips = divide_up(n, settings.products(n, parts).forward.rows)
+        groups, shares, means = 1, outputs, 0
+        if problem.average:
+            # Each group computes every K again, and each share every L.
+            room = max(settings.programs // (strips * (strips // 2 + 1)), 1)
+            groups = min(room, max(problem.y.members // outputs, 1))
+            shares = min(outputs, room // groups)
+            means = groups * n * n
+
+        def kept(x: Operand, means: int) -> Sizes:
+            notes, records, _ = Sizes.of(x, parts)
+            return Sizes(notes, *(m if 4 * m <= settings.budget else 0 for m in (records, means)))
+
+        return cls(strips, groups, shares, (kept(problem.x, 0), kept(problem.y, means)))
