@@ -54,7 +54,10 @@ def every_launch(n, types):
         result.backward(torch.empty_like(result))
 
     for d in 24, 200:
-        x, y = (torch.empty(2, n, d, dtype=dtype, requires_grad=dtype.is_floating_point) for dtype in types)
+        x, y = (
+            torch.empty(2, n, d, dtype=dtype, requires_grad=dtype.is_floating_point)
+            for dtype in types
+        )
         backward(hsic(x, y, Gaussian(1.0), backend="triton"))
         backward(conditional_hsic(x[0], y, Gaussian(1.0), backend="triton"))
         backward(gram(x, Gaussian(1.0), centered=True, backend="triton"))
@@ -67,10 +70,12 @@ def inspect(compiled, tiling, architecture):
         file.write(compiled.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.check_output(command, text=True)
+        usage = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
         multiplies = compiled.name in MULTIPLYING and tiling.halves > 0
         command[1] = "-sass"
-        lacks = multiplies and TENSOR_CORES[architecture] not in subprocess.check_output(command, text=True)
+        lacks = multiplies and TENSOR_CORES[architecture] not in subprocess.check_output(
+            command, text=True, stderr=subprocess.DEVNULL
+        )
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     faults = [
         *[f"SPILLS {stack} bytes"] * (stack > 0),

@@ -25,7 +25,6 @@ class Request(NamedTuple):
 
 class Options(NamedTuple):
     halves: int
-    together: bool
     doubt: Tensor
     diagonal: bool
     centred: bool
@@ -60,23 +59,25 @@ def _result(request: Request, job: Job, settings: Settings) -> tuple[Result, int
     sigma = job.sums_at if to.sigma is None else scratch(data, members * n, torch.float64)
     if to.data is None:
         return Result(job, request.terms.incoming_at, sigma, sigma), programs
-    return Result(job, to.data, sigma, scratch(data, programs * height * d, torch.float64)), programs
+    return Result(
+        job, to.data, sigma, scratch(data, programs * height * d, torch.float64)
+    ), programs
 
 
 def compute(requests: list[Request], options: Options, settings: Settings) -> None:
-    halves, together, n = options.halves, options.together, requests[0].own.operand.data.shape[1]
+    halves, n = options.halves, requests[0].own.operand.data.shape[1]
     shared = options.doubt, n, int(options.diagonal), int(options.centred)
     tiling = settings.products(n, halves).backward if halves else settings.exact
     jobs = [_job(request, tiling, settings) for request in requests]
     if halves:
         narrow = all(request.own.operand.data.shape[2] <= tiling.chunk for request in requests)
-        launch.run_jobs(pull, jobs, together, tiling, *shared, narrow)
+        launch.run_jobs(pull, jobs, tiling, *shared, narrow)
 
     tasks = [
         _result(request, job._replace(terms=request.exact_terms), settings)
         for request, (job, _) in zip(requests, jobs, strict=True)
     ]
-    launch.run_jobs(gather, tasks, together, settings.exact, *shared, options.scale, halves)
+    launch.run_jobs(gather, tasks, settings.exact, *shared, options.scale, halves)
     for request, (result, _) in zip(requests, tasks, strict=True):
         if request.to.sigma is not None:
             torch.sum(result.sigma_at.view(-1, n), 1, out=request.to.sigma)

@@ -49,5 +49,5 @@ def backward(x: Operand, centred: bool, incoming: Tensor, to: Gradient, settings
     offsets = _offsets(incoming, settings) if centred else x.data.new_zeros(n, dtype=torch.float64)
     sizes = hide(weights.GIVEN.value, 2, 1, 1, 2, 0, n * centred, 0, *incoming.stride())
     terms = weights.Terms(side.input, incoming, offsets, incoming.new_ones(1), *sizes)
-    options = gradients.Options(halves, True, side.input.notes_at, True, centred, 1.0)
+    options = gradients.Options(halves, side.input.notes_at, True, centred, 1.0)
     gradients.compute([gradients.Request(side, to, terms, terms, 1)], options, settings)

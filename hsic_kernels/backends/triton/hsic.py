@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hsic_kernels.backends.interface import Gradient, State
 from hsic_kernels.backends.triton import gradients, launch, layout
-from hsic_kernels.backends.triton.inputs import Side, pack_sides, same_types, scratch
+from hsic_kernels.backends.triton.inputs import Side, pack_sides, scratch
 from hsic_kernels.backends.triton.kernels import forward as kernels
 from hsic_kernels.backends.triton.kernels import weights
 from hsic_kernels.backends.triton.kernels.arguments import hide
@@ -129,5 +129,5 @@ def backward(
 
     doubt = state.kept_x if halves else sides[0].input.notes_at
     diagonal, _, _, scale = problem.estimator
-    options = gradients.Options(halves, same_types(*sides), doubt, diagonal, True, scale)
+    options = gradients.Options(halves, doubt, diagonal, True, scale)
     gradients.compute(requests, options, settings)

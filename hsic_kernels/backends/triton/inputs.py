@@ -46,13 +46,9 @@ class Side(NamedTuple):
         return cls.of(x, notes, scratch(x.data, sizes.records, torch.float32) if halves else notes)
 
 
-def same_types(*sides: Side) -> bool:
-    return len({side.input.data_at.dtype for side in sides}) == 1
-
-
 def pack_sides(sides: list[Side], halves: int, centred: bool, settings: Settings) -> None:
     """Writes the notes and records of one or two sides."""
     tiling, n = settings.packing(halves), sides[0].operand.data.shape[1]
     strips = layout.divide_up(n, tiling.rows) if halves else 1
     jobs = [(side.input, layout.distinct(side.operand) * strips) for side in sides]
-    launch.run_jobs(pack, jobs, same_types(*sides), tiling, strips, n, int(centred))
+    launch.run_jobs(pack, jobs, tiling, strips, n, int(centred))

@@ -28,14 +28,7 @@ def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any) -> None:
     kernel[(programs,)](*arguments, tiling, num_warps=tiling.warps, num_stages=tiling.stages)
 
 
-def run_jobs(
-    kernel: Any, jobs: Sequence[tuple[Any, int]], together: bool, tiling: Tiling, *arguments: Any
-) -> None:
-    """Runs one or two jobs, each with its number of programs. Two can go `together`, in one launch,
-    if their pointers have the same types."""
-    if len(jobs) == 2 and together:
-        (first, programs), (second, more) = jobs
-        run(kernel, programs + more, tiling, first, second, programs, *arguments)
-        return
-    for job, programs in jobs:
-        run(kernel, programs, tiling, job, job, programs, *arguments)
+def run_jobs(kernel: Any, jobs: Sequence[tuple[Any, int]], tiling: Tiling, *arguments: Any) -> None:
+    """Runs one or two jobs in one launch. Each comes with its number of programs."""
+    (first, programs), (second, more) = (*jobs, (None, 0))[:2]
+    run(kernel, programs + more, tiling, first, second, programs, *arguments)

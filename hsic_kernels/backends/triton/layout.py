@@ -3,8 +3,9 @@
 Each input has float32 *notes*. The first holds the forward pass's doubt about the gradients. Each
 member's follows, with the typical value taken off its kernel and whether 1 is taken off too.
 
-Each member also has a *record*: its rows' squared norms and units in float32, then their high and
-low halves in float16. Its rows and columns are padded with zeros to multiples of PAD.
+Each member also has a *record*: its rows' squared norms and units in float32, each padded with zeros
+to a multiple of ROW_PAD, then their high and low halves in float16, with rows padded to a multiple of
+COLUMN_PAD.
 
 State.kept_x and State.kept_y hold an input's notes, then its records if they fit the budget. After
 those, kept_y holds the mean over classes if that fits.
@@ -17,7 +18,7 @@ import torch
 from hsic_kernels.backends.triton.settings import Settings
 from hsic_kernels.problem import Operand, Problem
 
-NOTE, PAD = 4, 16
+NOTE, ROW_PAD, COLUMN_PAD = 4, 256, 16
 TILE_FIELDS, TOTAL_FIELDS, FLAGS = 7, 9, 4
 
 
@@ -25,8 +26,8 @@ def divide_up(size: int, part: int) -> int:
     return (size + part - 1) // part
 
 
-def padded(size: int) -> int:
-    return divide_up(size, PAD) * PAD
+def padded(d: int) -> int:
+    return divide_up(d, COLUMN_PAD) * COLUMN_PAD
 
 
 def halves(*operands: Operand) -> int:
@@ -49,7 +50,9 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, x: Operand, halves: int) -> "Sizes":
         _, n, d = x.data.shape
-        record = padded(n) * (2 + padded(d) // 2 * halves) if halves else 0
+        record = (
+            2 * divide_up(n, ROW_PAD) * ROW_PAD + n * (padded(d) // 2) * halves if halves else 0
+        )
         return cls((1 + distinct(x)) * NOTE, distinct(x) * record)
 
 

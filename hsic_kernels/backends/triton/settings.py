@@ -33,7 +33,7 @@ class Settings:
     large_from: int = 2048  # Rows.
     pack: Tiling = Tiling(16, 16, chunk=128)
     collect: Tiling = Tiling(16, 16, chunk=256, step=8)
-    exact: Tiling = Tiling(16, 32, chunk=128, step=4)
+    exact: Tiling = Tiling(16, 16, chunk=128, step=4)
     square: Tiling = Tiling(32, 32, step=4, warps=8)  # On the exact route, too.
     budget: int = 64 << 20  # Bytes, for each kind of scratch.
 

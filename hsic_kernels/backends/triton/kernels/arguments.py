@@ -12,13 +12,14 @@ GAUSSIAN, IMQ, LINEAR = (tl.constexpr(number) for number in range(3))
 KINDS = {"gaussian": GAUSSIAN.value, "imq": IMQ.value, "linear": LINEAR.value}
 
 NOTE = tl.constexpr(layout.NOTE)
-PAD = tl.constexpr(layout.PAD)
+ROW_PAD, COLUMN_PAD = tl.constexpr(layout.ROW_PAD), tl.constexpr(layout.COLUMN_PAD)
+_SIZES = (tl.int32, tl.int64)
 _HIDDEN = tl.constexpr(1 << 62)
 
 
 def kernel(function: Callable[..., None]) -> Any:
     """triton.jit, without a new compilation for sizes that are 1 or a multiple of 16."""
-    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
+    sizes = [name for name, kind in function.__annotations__.items() if kind in _SIZES]
     return triton.jit(function, do_not_specialize=sizes)
 
 
@@ -71,9 +72,12 @@ class Member(NamedTuple):
 def member_of(x: Input, index: tl.tensor, n: tl.tensor, HALVES: tl.constexpr) -> Member:
     kind, d = count(x.kind), count(x.d)
     place = stride(x.step) * index
-    height = ((n + (PAD - 1)) // PAD).to(tl.int64) * PAD
-    width = (d + (PAD - 1)) // PAD * PAD
-    record_at = x.records_at + place * height * (2 + width // 2 * HALVES)
+    height = ((n + (ROW_PAD - 1)) // ROW_PAD).to(tl.int64) * ROW_PAD
+    width = (d + (COLUMN_PAD - 1)) // COLUMN_PAD * COLUMN_PAD
+    half = n.to(tl.int64) * width
+    record_at = x.records_at + place * (
+        2 * height + half // COLUMN_PAD * (COLUMN_PAD // 2 * HALVES)
+    )
     high_at = (record_at + 2 * height).to(tl.pointer_type(tl.float16))
     sigma = tl.load(x.sigma_at + stride(x.sigma_stride) * index, mask=kind != LINEAR, other=1)
     return Member(
@@ -82,7 +86,7 @@ def member_of(x: Input, index: tl.tensor, n: tl.tensor, HALVES: tl.constexpr) ->
         record_at,
         record_at + height,
         high_at,
-        high_at + height * width,
+        high_at + half,
         kind,
         n,
         d,

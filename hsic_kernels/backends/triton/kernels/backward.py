@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.triton.kernels import direct
+from hsic_kernels.backends.triton.kernels import exact, near, tiles
 from hsic_kernels.backends.triton.kernels.arguments import (
     LINEAR,
     Input,
@@ -22,7 +22,7 @@ from hsic_kernels.backends.triton.kernels.arguments import (
     member_of,
 )
 from hsic_kernels.backends.triton.kernels.pack import half_range
-from hsic_kernels.backends.triton.kernels.pairs import load_halves, single_inverse, split_product
+from hsic_kernels.backends.triton.kernels.pairs import load_halves, split_product
 from hsic_kernels.backends.triton.kernels.weights import Terms, weights
 
 
@@ -51,10 +51,10 @@ class Result(NamedTuple):
 
 @triton.jit
 def _split(
-    x: Member, w: tl.tensor, cols: tl.tensor, S: tl.constexpr
+    x: Member, w: tl.tensor, left: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """W, times the units of the packed rows, as high + low in float16 and a unit for each row."""
-    w *= tl.load(x.units_at + cols, cols < x.n, other=0)[None, :]
+    w *= tl.load(x.units_at + left + tl.arange(0, S.cols))[None, :]
     up, down = half_range(tl.max(tl.abs(w), 1))
     w *= up[:, None]
     high = w.to(tl.float16)
@@ -66,11 +66,11 @@ def _times_rows(
     x: Member,
     high: tl.tensor,
     low: tl.tensor,
-    cols: tl.tensor,
-    columns: tl.tensor,
+    left: tl.tensor,
+    start: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    b_high, b_low = load_halves(x, cols, columns, S.halves)
+    b_high, b_low = load_halves(x, left, start, S.cols, S.chunk, S.halves)
     return split_product(high, low, b_high, b_low) if S.halves == 2 else tl.dot(high, b_high)
 
 
@@ -89,44 +89,40 @@ def _walk(
     member, split = program // strips % members, program // strips // members
     wants_rows = count(job.wants_rows) != 0
     x = member_of(job.own, member, n, S.halves)
-    rows = program % strips * S.rows + tl.arange(0, S.rows)
-    place = (program // strips).to(tl.int64) * n
-    pulled_at = job.pulled_at + (place + rows) * x.width
-    chunk = tl.arange(0, S.chunk)
+    top, place = program % strips * S.rows, (program // strips).to(tl.int64) * n
+    pulled_at = job.pulled_at + (place + top) * x.width
 
-    # `written` says whether the rows in memory hold anything yet.
-    written = False
+    written = False  # Whether the rows in memory hold anything yet.
     pulled = tl.zeros([S.rows, S.chunk], tl.float32)
     row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
-    for start in range(split % walks * S.cols, n, walks * S.cols):
-        cols = start + tl.arange(0, S.cols)
+    for left in tl.range(split % walks * S.cols, n, walks * S.cols, disable_licm=True):
         w, s = weights(
-            x, job.terms, member, split // walks, shares, rows, cols, diagonal, centred, S
+            x, job.terms, member, split // walks, shares, top, left, diagonal, centred, S
         )
         if count(job.wants_sigma) != 0:
             sigma_sums += tl.sum((w * tl.abs(s)).to(tl.float64), 1)
         if wants_rows:
-            if tl.min(s) < 0:
+            if near.is_in(s):
                 if not written:
-                    direct.clear_rows(x, rows, pulled_at, x.width)
-                near = tl.where(s < 0, w, 0)
-                w = tl.where(s < 0, 0, w)
-                direct.pull_distances(x, near, rows, cols, single_inverse(x), pulled_at, S)
+                    tiles.clear_strip(pulled_at, n - top, x.width, S)
+                w, near_w = tl.where(s < 0, 0, w), tl.where(s < 0, w, 0)
+                near.pull(x, near_w, top, left, pulled_at, S)
                 written = True
             row_sums += tl.sum(w, 1).to(tl.float64)
-            high, low, units = _split(x, w, cols, S)
+            high, low, units = _split(x, w, left, S)
             if NARROW:
-                pulled += _times_rows(x, high, low, cols, chunk, S) * units
+                pulled += _times_rows(x, high, low, left, 0, S) * units
             else:
                 tl.debug_barrier()  # Other threads of this program wrote these rows.
-                for first in range(0, x.width, S.chunk):
-                    part = _times_rows(x, high, low, cols, first + chunk, S) * units
-                    _add_chunk(x, rows, first + chunk, pulled_at, part, written)
+                for start in range(0, x.width, S.chunk):
+                    part = _times_rows(x, high, low, left, start, S) * units
+                    _add_chunk(x, top, start, pulled_at, part, written, S)
                 written = True
     if NARROW:  # noqa: SIM102  One is known at compile time, the other is not.
         if wants_rows:
             tl.debug_barrier()
-            _add_chunk(x, rows, chunk, pulled_at, pulled, written)
+            _add_chunk(x, top, 0, pulled_at, pulled, written, S)
+    rows = top + tl.arange(0, S.rows)
     tl.store(job.sums_at + 2 * place + rows, row_sums, rows < n)
     tl.store(job.sums_at + 2 * place + n + rows, sigma_sums, rows < n)
 
@@ -134,14 +130,16 @@ def _walk(
 @triton.jit
 def _add_chunk(
     x: Member,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    top: tl.tensor,
+    start: tl.tensor,
     pulled_at: tl.tensor,
     part: tl.tensor,
     written: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
-    inside = (rows[:, None] < x.n) & (columns[None, :] < x.width)
-    places_at = pulled_at[:, None] + columns[None, :]
+    rows, columns = tl.arange(0, S.rows)[:, None], tl.arange(0, S.chunk)[None, :]
+    inside = (rows < x.n - top) & (columns < x.width - start)
+    places_at = pulled_at + start + (rows * x.width + columns)
     tl.store(places_at, tl.load(places_at, inside & written, other=0) + part, inside)
 
 
@@ -158,10 +156,11 @@ def pull(
     S: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    if program >= first_programs:
-        first, program = second, program - first_programs
     if tl.load(doubt_at) == 0:
-        _walk(first, program, n, diagonal, centred, NARROW, S)
+        if second is None or program < first_programs:
+            _walk(first, program, n, diagonal, centred, NARROW, S)
+        else:
+            _walk(second, program - first_programs, n, diagonal, centred, NARROW, S)
 
 
 @triton.jit
@@ -169,7 +168,7 @@ def _add_splits(
     job: Job,
     x: Member,
     member: tl.tensor,
-    rows: tl.tensor,
+    top: tl.tensor,
     rows_at: tl.tensor,
     factor: tl.tensor,
     HALVES: tl.constexpr,
@@ -178,6 +177,7 @@ def _add_splits(
     """Writes the rows' gradients, and returns the row sums of W∘s."""
     splits, height = count(job.walks) * count(job.shares), x.n.to(tl.int64)
     place, step = member * height, count(job.members) * height
+    rows = top + tl.arange(0, S.rows)
     row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
     for split in range(splits):
         sums_at = job.sums_at + 2 * (place + split * step) + rows
@@ -189,14 +189,18 @@ def _add_splits(
     for start in range(0, x.width * count(job.wants_rows), S.chunk):
         columns = start + tl.arange(0, S.chunk)
         inside = (rows[:, None] < x.n) & (columns[None, :] < x.width)
-        high, low = load_halves(x, rows, columns, HALVES)
+        high, low = load_halves(x, top, start, S.rows, S.chunk, HALVES)
         packed = high.to(tl.float32) + low.to(tl.float32) if HALVES == 2 else high.to(tl.float32)
         pulled = -own * packed
         for split in range(splits):
             pulled_at = job.pulled_at + (place + split * step + rows[:, None]) * x.width
             pulled += tl.load(pulled_at + columns[None, :], inside, other=0)
         inside &= columns[None, :] < x.d
-        tl.store(rows_at[:, None] + columns[None, :], pulled * factor, inside)
+        tl.store(
+            rows_at + (tl.arange(0, S.rows)[:, None] * x.d + columns[None, :]),
+            pulled * factor,
+            inside,
+        )
     return sigma_sums
 
 
@@ -205,7 +209,7 @@ def _walk_exactly(
     job: Job,
     x: Member,
     member: tl.tensor,
-    rows: tl.tensor,
+    top: tl.tensor,
     rows_at: tl.tensor,
     exact_at: tl.tensor,
     factor: tl.tensor,
@@ -215,24 +219,51 @@ def _walk_exactly(
 ) -> tl.tensor:
     """The same from the inputs."""
     wanted = x.d * count(job.wants_rows)
-    direct.clear_rows(x, rows, exact_at, wanted)
+    tiles.clear_strip(exact_at, x.n - top, wanted, S)
     sigma_sums = tl.zeros([S.rows], tl.float64)
-    for start in range(0, x.n, S.cols):
-        cols = start + tl.arange(0, S.cols)
-        w, s = weights(x, job.terms, member, 0, 1, rows, cols, diagonal, centred, S)
+    for left in tl.range(0, x.n, S.cols, disable_licm=True):
+        w, s = weights(x, job.terms, member, 0, 1, top, left, diagonal, centred, S)
         sigma_sums += tl.sum(w * s, 1)
         if wanted > 0:
-            if x.kind == LINEAR:
-                direct.pull_products(x, w, rows, cols, centred, exact_at, S)
-            else:
-                direct.pull_distances(x, w, rows, cols, x.inverse, exact_at, S)
+            exact.pull(x, w, top, left, x.inverse, x.kind == LINEAR, centred, exact_at, S)
     tl.debug_barrier()
     for start in range(0, wanted, S.chunk):
-        columns = start + tl.arange(0, S.chunk)[None, :]
-        inside = (rows[:, None] < x.n) & (columns < x.d)
-        pulled = tl.load(exact_at[:, None] + columns, inside)
-        tl.store(rows_at[:, None] + columns, pulled * factor, inside)
+        rows, columns = tl.arange(0, S.rows)[:, None], start + tl.arange(0, S.chunk)[None, :]
+        places, inside = rows * x.d + columns, (rows < x.n - top) & (columns < x.d)
+        tl.store(rows_at + places, tl.load(exact_at + places, inside) * factor, inside)
     return sigma_sums
+
+
+@triton.jit
+def _gather(
+    to: Result,
+    program: tl.tensor,
+    programs: tl.tensor,
+    doubt_at: tl.tensor,
+    n: tl.tensor,
+    diagonal: tl.tensor,
+    centred: tl.tensor,
+    scale: tl.tensor,
+    HALVES: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    job = to.job
+    strips = (n + (S.rows - 1)) // S.rows
+    for task in tl.range(program, count(job.members) * strips, programs, disable_licm=True):
+        member, top = task // strips, task % strips * S.rows
+        x = member_of(job.own, member, n, HALVES)
+        place, factor = member * n.to(tl.int64) + top, x.inverse * scale
+        rows_at = to.rows_at + place * x.d
+        if HALVES > 0 and tl.load(doubt_at) == 0:
+            sums = _add_splits(job, x, member, top, rows_at, 2 * factor, HALVES, S)
+        else:
+            exact_at = to.exact_at + program.to(tl.int64) * S.rows * x.d
+            sums = _walk_exactly(
+                job, x, member, top, rows_at, exact_at, 2 * factor, diagonal, centred, S
+            )
+        rows = tl.arange(0, S.rows)
+        wanted = (rows < n - top) & (count(job.wants_sigma) != 0)
+        tl.store(to.sigma_at + place + rows, sums * factor, wanted)
 
 
 @kernel
@@ -248,22 +279,9 @@ def gather(
     HALVES: tl.constexpr,  # Of the records. Without any, it takes the exact route.
     S: tl.constexpr,
 ) -> None:
-    program, programs = tl.program_id(0), first_programs
-    if program >= first_programs:
-        first, program = second, program - first_programs
-        programs = tl.num_programs(0) - first_programs
-    job, to = first.job, first
-    strips = (n + (S.rows - 1)) // S.rows
-    for task in range(program, count(job.members) * strips, programs):
-        member, rows = task // strips, task % strips * S.rows + tl.arange(0, S.rows)
-        x = member_of(job.own, member, n, HALVES)
-        places = member * n.to(tl.int64) + rows
-        rows_at, factor = to.rows_at + places * x.d, x.inverse * scale
-        if tl.load(doubt_at) == 0 if HALVES > 0 else False:
-            sums = _add_splits(job, x, member, rows, rows_at, 2 * factor, HALVES, S)
-        else:
-            exact_at = to.exact_at + (program * S.rows + tl.arange(0, S.rows)).to(tl.int64) * x.d
-            sums = _walk_exactly(
-                job, x, member, rows, rows_at, exact_at, 2 * factor, diagonal, centred, S
-            )
-        tl.store(to.sigma_at + places, sums * factor, (rows < n) & (count(job.wants_sigma) != 0))
+    program = tl.program_id(0)
+    if second is None or program < first_programs:
+        _gather(first, program, first_programs, doubt_at, n, diagonal, centred, scale, HALVES, S)
+    else:
+        program, programs = program - first_programs, tl.num_programs(0) - first_programs
+        _gather(second, program, programs, doubt_at, n, diagonal, centred, scale, HALVES, S)

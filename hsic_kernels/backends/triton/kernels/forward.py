@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 
 from hsic_kernels.backends.triton import layout
+from hsic_kernels.backends.triton.kernels import tiles
 from hsic_kernels.backends.triton.kernels.arguments import Input, kernel, member_of
 from hsic_kernels.backends.triton.kernels.finish import (
     COLUMN_K,
     DIAGONAL_K,
     KK,
     KL,
-    LL,
     ROW_K,
     ROW_L,
     TOTALS,
@@ -26,7 +26,7 @@ from hsic_kernels.backends.triton.kernels.finish import (
     is_last,
     judge,
 )
-from hsic_kernels.backends.triton.kernels.pairs import tile_of, values
+from hsic_kernels.backends.triton.kernels.pairs import values
 
 _FIELDS = tl.constexpr(layout.TILE_FIELDS)
 # Each output has these flags. Two count the programs that are done, and one vouches for the value.
@@ -42,14 +42,14 @@ def _mean_values(
     group: tl.tensor,
     groups: tl.tensor,
     n: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
     """A group's part of the mean over the classes from `first` on, times the number of groups."""
     total = tl.zeros([S.rows, S.cols], tl.float64)
-    for index in range(group, classes, groups):
-        total += values(member_of(y, first + index, n, S.halves), rows, cols, 1, S).to(tl.float64)
+    for index in tl.range(group, classes, groups, disable_licm=True):
+        total += values(member_of(y, first + index, n, S.halves), top, left, 1, S).to(tl.float64)
     return total * (groups / classes.to(tl.float64))
 
 
@@ -57,22 +57,26 @@ def _mean_values(
 def _store_sums(
     tile: tl.tensor,
     to_at: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
     n: tl.tensor,
     mirrored: tl.tensor,
+    S: tl.constexpr,
 ) -> tl.tensor:
     """Returns the tile without its margin and diagonal. A tile that has no mirror image has no use
     for column sums, and puts its diagonal in their place."""
-    tile = tl.where((rows[:, None] < n) & (cols[None, :] < n), tile, 0)
-    cols_at = to_at + n.to(tl.int64) * (COLUMN_K - ROW_K)
+    tile, stride = tiles.clear_margin(tile, top, left, n, S), n.to(tl.int64)
+    rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
+    cols_at = to_at + stride * (COLUMN_K - ROW_K) + left + cols
     if mirrored:
-        tl.store(cols_at + cols, tl.sum(tile.to(tl.float64), 0), cols < n)
+        tl.store(cols_at, tl.sum(tile.to(tl.float64), 0), cols < n - left)
     else:
-        on_diagonal = rows[:, None] == cols[None, :]
-        tl.store(cols_at + cols, tl.sum(tl.where(on_diagonal, tile, 0), 0), cols < n)
-        tile = tl.where(on_diagonal, 0, tile)
-    tl.store(to_at + rows, tl.sum(tile.to(tl.float64), 1), rows < n)
+        diagonal = tiles.diagonal(top, left, S)
+        tl.store(cols_at, tl.sum(tl.where(diagonal, tile, 0), 0), cols < n - left)
+        tile = tl.where(diagonal, 0, tile)
+    tl.store(to_at + top + rows, tl.sum(tile.to(tl.float64), 1), rows < n - top)
+    squares = tl.sum(tile * tile, 1) * tl.where(mirrored, 2, 1)
+    tl.store(to_at + stride * (KK - ROW_K) + top + rows, squares, rows < n - top)
     return tile
 
 
@@ -98,31 +102,26 @@ def sum_tiles(
     program, strips = tl.program_id(0), (n + (S.rows - 1)) // S.rows
     turn, strip = program % shifts, program // shifts % strips
     group, share = program // shifts // strips % groups, program // shifts // strips // groups
-    other, mirrored = tile_of(strip, first_shift + turn, strips)
-    rows, cols = strip * S.rows + tl.arange(0, S.rows), other * S.cols + tl.arange(0, S.cols)
-    stride = n.to(tl.int64)
+    other, mirrored = tiles.partner(strip, first_shift + turn, strips)
+    top, left, stride = strip * S.rows, other * S.cols, n.to(tl.int64)
 
     if AVERAGE:
-        second = _mean_values(y, 0, classes, group, groups, n, rows, cols, S).to(tl.float32)
+        second = _mean_values(y, 0, classes, group, groups, n, top, left, S).to(tl.float32)
         if (keep != 0) & (share == 0):
-            inside = (rows[:, None] < n) & (cols[None, :] < n)
-            mean_at = means_at + group * stride * stride
-            tl.store(mean_at + rows[:, None] * stride + cols[None, :], second, inside)
-            if mirrored:
-                tl.store(mean_at + cols[None, :] * stride + rows[:, None], second, inside)
+            mean_at, inside = means_at + group * stride * stride, tiles.inside(top, left, n, S)
+            tl.store(mean_at + tiles.places(top, left, stride, 1, S), second, inside)
+            tl.store(mean_at + tiles.places(top, left, 1, stride, S), second, inside & mirrored)
     else:
-        second = values(member_of(y, share, n, S.halves), rows, cols, 1, S)
+        second = values(member_of(y, share, n, S.halves), top, left, 1, S)
 
-    for output in range(share, outputs, shares):
-        first = values(member_of(x, output, n, S.halves), rows, cols, 1, S)
+    for output in tl.range(share, outputs, shares, disable_licm=True):
+        first = values(member_of(x, output, n, S.halves), top, left, 1, S)
         to_at = sums_at + ((output * groups + group) * shifts + turn) * stride * _FIELDS
-        k = _store_sums(first, to_at + stride * ROW_K, rows, cols, n, mirrored)
-        m = _store_sums(second, to_at + stride * ROW_L, rows, cols, n, mirrored)
-        copies = tl.where(mirrored, 2, 1)
-        products = tl.sum(k.to(tl.float64) * m.to(tl.float64), 1)
-        tl.store(to_at + stride * KL + rows, products * copies, rows < n)
-        tl.store(to_at + stride * KK + rows, tl.sum(k * k, 1) * copies, rows < n)
-        tl.store(to_at + stride * LL + rows, tl.sum(m * m, 1) * copies, rows < n)
+        k = _store_sums(first, to_at + stride * ROW_K, top, left, n, mirrored, S)
+        m = _store_sums(second, to_at + stride * ROW_L, top, left, n, mirrored, S)
+        products = tl.sum(k.to(tl.float64) * m.to(tl.float64), 1) * tl.where(mirrored, 2, 1)
+        rows = tl.arange(0, S.rows)
+        tl.store(to_at + stride * KL + top + rows, products, rows < n - top)
         if (strip == 0) & (turn == 0) & (group == 0):
             tl.store(flags_at + output * _FLAGS + tl.arange(0, _FLAGS), 0)
 
@@ -197,23 +196,23 @@ def sum_exactly(
     S: tl.constexpr,
 ) -> None:
     strips, stride = (n + (S.rows - 1)) // S.rows, n.to(tl.int64)
-    for task in range(tl.program_id(0), outputs * strips, tl.num_programs(0)):
+    for task in tl.range(tl.program_id(0), outputs * strips, tl.num_programs(0), disable_licm=True):
         output = task // strips
         if tl.load(flags_at + output * _FLAGS + _TRUSTED) == 0:
-            rows = task % strips * S.rows + tl.arange(0, S.rows)
+            top = task % strips * S.rows
             first, count = tl.where(classes == 0, output, 0), tl.maximum(classes, 1)
             k_sums, l_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
             products = tl.zeros([S.rows], tl.float64)
-            for start in range(0, n, S.cols):
-                cols = start + tl.arange(0, S.cols)
-                counted = (cols[None, :] < n) & ((rows[:, None] != cols[None, :]) | (diagonal != 0))
-                m = tl.where(counted, _mean_values(y, first, count, 0, 1, n, rows, cols, S), 0)
-                k = tl.where(counted, values(member_of(x, output, n, 0), rows, cols, 1, S), 0)
+            for left in tl.range(0, n, S.cols, disable_licm=True):
+                counted = ~tiles.diagonal(top, left, S) | (diagonal != 0)
+                counted &= tiles.inside(top, left, n, S)
+                m = tl.where(counted, _mean_values(y, first, count, 0, 1, n, top, left, S), 0)
+                k = tl.where(counted, values(member_of(x, output, n, 0), top, left, 1, S), 0)
                 k_sums += tl.sum(k, 1)
                 l_sums += tl.sum(m, 1)
                 products += tl.sum(k * m, 1)
 
-            own_at = totals_at + output * stride * TOTALS
+            own_at, rows = totals_at + output * stride * TOTALS, top + tl.arange(0, S.rows)
             tl.store(own_at + stride * ROW_K + rows, k_sums, rows < n)
             tl.store(own_at + stride * ROW_L + rows, l_sums, rows < n)
             tl.store(own_at + stride * KL + rows, products, rows < n)

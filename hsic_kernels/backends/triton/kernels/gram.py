@@ -2,8 +2,9 @@
 
 import triton.language as tl
 
+from hsic_kernels.backends.triton.kernels import tiles
 from hsic_kernels.backends.triton.kernels.arguments import Input, kernel, member_of
-from hsic_kernels.backends.triton.kernels.pairs import tile_of, values
+from hsic_kernels.backends.triton.kernels.pairs import values
 
 
 @kernel
@@ -13,15 +14,14 @@ def store_tiles(
     program, strips = tl.program_id(0), (n + (S.rows - 1)) // S.rows
     shifts, stride = strips // 2 + 1, n.to(tl.int64)
     strip, member = program // shifts % strips, program // shifts // strips
-    other, mirrored = tile_of(strip, program % shifts, strips)
-    rows, cols = strip * S.rows + tl.arange(0, S.rows), other * S.cols + tl.arange(0, S.cols)
-    tile = values(member_of(x, member, n, S.halves), rows, cols, centred, S)
+    other, mirrored = tiles.partner(strip, program % shifts, strips)
+    top, left, matrix_at = strip * S.rows, other * S.cols, matrices_at + member * stride * stride
+    tile = values(member_of(x, member, n, S.halves), top, left, centred, S)
     # Each pair is taken from one place, so that the matrix is symmetric to the bit.
-    down, across = rows[:, None], cols[None, :]
-    inside = (down < n) & (across < n) & (mirrored | (down <= across))
-    matrix_at = matrices_at + member * stride * stride
-    tl.store(matrix_at + down * stride + across, tile, inside)
-    tl.store(matrix_at + across * stride + down, tile, inside & (down != across))
+    right = (left - top) + tl.arange(0, S.cols)[None, :] - tl.arange(0, S.rows)[:, None]
+    inside = tiles.inside(top, left, n, S) & (mirrored | (right >= 0))
+    tl.store(matrix_at + tiles.places(top, left, stride, 1, S), tile, inside)
+    tl.store(matrix_at + tiles.places(top, left, 1, stride, S), tile, inside & (right != 0))
 
 
 @kernel
@@ -36,27 +36,27 @@ def sum_rows(
 ) -> None:
     """The row sums of (M + Mᵀ) / 2, in float64."""
     strips = (n + (S.rows - 1)) // S.rows
-    member = (tl.program_id(0) // strips).to(tl.int64)
-    rows = (tl.program_id(0) % strips * S.rows + tl.arange(0, S.rows)).to(tl.int64)
+    member, top = (tl.program_id(0) // strips).to(tl.int64), tl.program_id(0) % strips * S.rows
     matrix_at = matrices_at + member * matrix_stride
+    down, across = row_stride.to(tl.int64), column_stride.to(tl.int64)
     sums = tl.zeros([S.rows, S.cols], tl.float64)
-    for start in range(0, n, S.cols):
-        down, across = rows[:, None], (start + tl.arange(0, S.cols)).to(tl.int64)[None, :]
-        inside = (down < n) & (across < n)
-        sums += tl.load(matrix_at + down * row_stride + across * column_stride, inside, other=0)
-        sums += tl.load(matrix_at + across * row_stride + down * column_stride, inside, other=0)
+    for left in range(0, n, S.cols):
+        inside = tiles.inside(top, left, n, S)
+        sums += tl.load(matrix_at + tiles.places(top, left, down, across, S), inside, other=0)
+        sums += tl.load(matrix_at + tiles.places(top, left, across, down, S), inside, other=0)
+    rows = top + tl.arange(0, S.rows)
     tl.store(sums_at + member * n + rows, tl.sum(sums, 1) / 2, rows < n)
 
 
 @kernel
 def centre(matrices_at: tl.tensor, offsets_at: tl.tensor, n: tl.int32, S: tl.constexpr) -> None:
-    strips = (n + (S.rows - 1)) // S.rows
-    first = (tl.program_id(0) // strips).to(tl.int64) * n
-    rows = tl.program_id(0) % strips * S.rows + tl.arange(0, S.rows)
-    down = tl.load(offsets_at + first + rows, rows < n)
-    for start in range(0, n, S.cols):
-        cols = start + tl.arange(0, S.cols)
-        offsets = down[:, None] + tl.load(offsets_at + first + cols, cols < n)[None, :]
-        inside = (rows[:, None] < n) & (cols[None, :] < n)
-        places_at = matrices_at + (first + rows[:, None]) * n + cols[None, :]
+    strips, stride = (n + (S.rows - 1)) // S.rows, n.to(tl.int64)
+    member, top = tl.program_id(0) // strips, tl.program_id(0) % strips * S.rows
+    offsets_at += member * stride
+    rows = top + tl.arange(0, S.rows)
+    down = tl.load(offsets_at + rows, rows < n)
+    for left in range(0, n, S.cols):
+        cols, inside = left + tl.arange(0, S.cols), tiles.inside(top, left, n, S)
+        offsets = down[:, None] + tl.load(offsets_at + cols, cols < n)[None, :]
+        places_at = matrices_at + member * stride * stride + tiles.places(top, left, stride, 1, S)
         tl.store(places_at, tl.load(places_at, inside) - offsets, inside)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from hsic_kernels import median
-from hsic_kernels.backends.triton.kernels import direct
+from hsic_kernels.backends.triton.kernels import exact, tiles
 from hsic_kernels.backends.triton.kernels.arguments import Input, kernel, member_of
 
 _TIE = tl.constexpr(median.TIE)
@@ -31,7 +31,7 @@ def measure(x: Input, distances_at: tl.tensor, n: tl.int32, S: tl.constexpr) -> 
         member = program // across // strips
         own = member_of(x, member, n, 0)
         rows, cols = top + tl.arange(0, S.rows), left + tl.arange(0, S.cols)
-        tile = direct.distances(own, rows, cols, tl.full([], 1, tl.float64), S)
+        tile = exact.distances(own, top, left, tl.full([], 1, tl.float64), S)
         places, exist = _places(rows, cols, n)
         list_at = distances_at + member.to(tl.int64) * (n * (n - 1) // 2)
         # NaN goes in as -1, because where a sort puts it may depend on its sign bit.
@@ -72,14 +72,13 @@ def select(
     if strips > 0:
         below, above = middle - middle * _TIE, middle + middle * _TIE
         ties = _count_up_to(sorted_at, length, above) - _count_up_to(sorted_at, length, below)
-        own, rows = member_of(x, member, n, 0), strip * S.rows + tl.arange(0, S.rows)
-        to_at = slopes_at + (member * n + rows) * own.d
-        direct.clear_rows(own, rows, to_at, own.d)
-        for start in range(0, n, S.cols):
-            cols = start + tl.arange(0, S.cols)
-            places, exist = _places(rows, cols, n)
+        own, top = member_of(x, member, n, 0), strip * S.rows
+        to_at = slopes_at + (member * n + top) * own.d
+        tiles.clear_strip(to_at, n - top, own.d, S)
+        for left in range(0, n, S.cols):
+            places, exist = _places(top + tl.arange(0, S.rows), left + tl.arange(0, S.cols), n)
             tile = tl.load(distances_at + places, exist, other=-1)
             tied = ((tile > below) & (tile <= above)).to(tl.int32)
             if tl.max(tied) != 0:
                 w = tied.to(tl.float64) / ties
-                direct.pull_distances(own, w, rows, cols, -1 / sigma, to_at, S)
+                exact.pull(own, w, top, left, -1 / sigma, False, 0, to_at, S)

@@ -12,7 +12,7 @@ import triton.language as tl
 from hsic_kernels.backends.triton.kernels.arguments import (
     LINEAR,
     NOTE,
-    PAD,
+    ROW_PAD,
     Input,
     Member,
     kernel,
@@ -71,7 +71,7 @@ def _halved(x: Member, rows: tl.tensor, columns: tl.tensor, shifted: tl.tensor) 
 
 @triton.jit
 def _write_record(x: Member, rows: tl.tensor, shifted: tl.tensor, S: tl.constexpr) -> None:
-    inside = rows < (x.n + (PAD - 1)) // PAD * PAD
+    inside = rows < x.n
     largest = tl.zeros([S.rows], tl.float32)
     for start in range(0, x.width, S.chunk):
         halved = _halved(x, rows[:, None], start + tl.arange(0, S.chunk)[None, :], shifted)
@@ -121,6 +121,30 @@ def _write_note(x: Member, centred: tl.tensor, S: tl.constexpr) -> None:
     tl.store(x.note_at + places, tl.where(centred & (x.kind != LINEAR), note, 0))
 
 
+@triton.jit
+def _pack(
+    source: Input,
+    program: tl.tensor,
+    strips: tl.tensor,
+    n: tl.tensor,
+    centred: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    x, strip = member_of(source, program // strips, n, S.halves), program % strips
+    if S.halves > 0:
+        shifted = (centred != 0) | (x.kind != LINEAR)
+        _write_record(x, strip * S.rows + tl.arange(0, S.rows), shifted, S)
+        if strip == 0:
+            margin = n + tl.arange(0, ROW_PAD)
+            within = margin < (n + (ROW_PAD - 1)) // ROW_PAD * ROW_PAD
+            tl.store(x.norms_at + margin, 0, within)
+            tl.store(x.units_at + margin, 0, within)
+    if strip == 0:
+        _write_note(x, centred != 0, S)
+    if program == 0:
+        tl.store(source.notes_at + tl.arange(0, NOTE), tl.zeros([NOTE], tl.float32))
+
+
 @kernel
 def pack(
     first: Input,
@@ -128,18 +152,11 @@ def pack(
     first_programs: tl.int32,
     strips: tl.int32,
     n: tl.int32,
-    centred: tl.int32,
+    centred: tl.int32,  # Otherwise the Gram matrix keeps its constant.
     S: tl.constexpr,
 ) -> None:
-    """Packs two inputs at once. Unless `centred`, the Gram matrix keeps its constant."""
     program = tl.program_id(0)
-    if program >= first_programs:
-        first, program = second, program - first_programs
-    x, strip = member_of(first, program // strips, n, S.halves), program % strips
-    if S.halves > 0:
-        shifted = (centred != 0) | (x.kind != LINEAR)
-        _write_record(x, strip * S.rows + tl.arange(0, S.rows), shifted, S)
-    if strip == 0:
-        _write_note(x, centred != 0, S)
-    if program == 0:
-        tl.store(first.notes_at + tl.arange(0, NOTE), tl.zeros([NOTE], tl.float32))
+    if second is None or program < first_programs:
+        _pack(first, program, strips, n, centred, S)
+    else:
+        _pack(second, program - first_programs, strips, n, centred, S)

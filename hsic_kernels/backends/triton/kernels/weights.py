@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from hsic_kernels.backends.triton.kernels import tiles
 from hsic_kernels.backends.triton.kernels.arguments import (
     LINEAR,
     Input,
@@ -53,39 +54,36 @@ def _term(
     output: tl.tensor,
     index: tl.tensor,
     n: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    source, inside = count(terms.source), (rows[:, None] < n) & (cols[None, :] < n)
+    source, down = count(terms.source), stride(terms.row_stride)
     TYPE: tl.constexpr = tl.float64 if S.halves == 0 else tl.float32
     if source == KEPT:
         matrix_at = terms.matrices_at + stride(terms.matrix_stride) * index
-        places = rows[:, None] * stride(terms.row_stride) + cols[None, :]
-        tile = tl.load(matrix_at + places, inside, other=0).to(TYPE)
+        places = tiles.places(top, left, down, 1, S)
+        tile = tl.load(matrix_at + places, tiles.inside(top, left, n, S), other=0).to(TYPE)
     elif source == GIVEN:
         matrix_at = terms.matrices_at + stride(terms.matrix_stride) * output
-        down = stride(tl.where(index == 0, terms.row_stride, terms.column_stride))
-        across = stride(tl.where(index == 0, terms.column_stride, terms.row_stride))
-        places = rows[:, None] * down + cols[None, :] * across
-        tile = tl.load(matrix_at + places, inside, other=0).to(TYPE)
+        across = stride(terms.column_stride)
+        down, across = tl.where(index == 0, down, across), tl.where(index == 0, across, down)
+        places = tiles.places(top, left, down, across, S)
+        tile = tl.load(matrix_at + places, tiles.inside(top, left, n, S), other=0).to(TYPE)
     else:
         other = member_of(terms.other, tl.where(source == PARTNER, output, index), n, S.halves)
-        tile = values(other, rows, cols, 1, S)
+        tile = values(other, top, left, 1, S)
     return tile
 
 
 @triton.jit
-def _centre(
-    tile: tl.tensor, offsets_at: tl.tensor, n: tl.tensor, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
+def _offsets(
+    offsets_at: tl.tensor, first: tl.tensor, n: tl.tensor, SIZE: tl.constexpr, TYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """An offset's rounding would add up along its row, so it comes off in two parts."""
-    down = tl.load(offsets_at + rows, rows < n, other=0)
-    across = tl.load(offsets_at + cols, cols < n, other=0)
-    down_high, across_high = down.to(tile.dtype), across.to(tile.dtype)
-    down_low, across_low = (down - down_high).to(tile.dtype), (across - across_high).to(tile.dtype)
-    tile = tile - down_high[:, None] - across_high[None, :]
-    return tile - (down_low[:, None] + across_low[None, :])
+    rows = tl.arange(0, SIZE)
+    offsets = tl.load(offsets_at + first + rows, rows < n - first, other=0)
+    return offsets.to(TYPE), (offsets - offsets.to(TYPE)).to(TYPE)
 
 
 @triton.jit
@@ -95,8 +93,8 @@ def weights(
     member: tl.tensor,
     share: tl.tensor,
     shares: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
     diagonal: tl.tensor,
     centred: tl.tensor,
     S: tl.constexpr,
@@ -104,18 +102,23 @@ def weights(
     """W from one share of the terms, and s, which is negative for near pairs."""
     each, outputs = count(terms.each), count(terms.outputs)
     w = tl.zeros([S.rows, S.cols], tl.float64 if S.halves == 0 else tl.float32)
-    for term in range(share, outputs * each, shares):
+    for term in tl.range(share, outputs * each, shares, disable_licm=True):
         output = member * count(terms.own_output) + term // each
-        tile = _term(terms, output, term % each, x.n, rows, cols, S)
+        tile = _term(terms, output, term % each, x.n, top, left, S)
         offsets_at = terms.offsets_at + stride(terms.offsets_start)
-        tile = _centre(tile, offsets_at + stride(terms.offsets_stride) * output, x.n, rows, cols)
+        offsets_at += stride(terms.offsets_stride) * output
+        down, down_rest = _offsets(offsets_at, top, x.n, S.rows, w.dtype)
+        across, across_rest = _offsets(offsets_at, left, x.n, S.cols, w.dtype)
+        tile = tile - down[:, None] - across[None, :] - (down_rest[:, None] + across_rest[None, :])
         weight = tl.load(terms.incoming_at + stride(terms.incoming_stride) * output)
         w += tile * (weight.to(w.dtype) / count(terms.divisor))
 
-    s = tl.zeros_like(w)
-    if x.kind != LINEAR:
-        s = pairs(x, rows, cols, centred, S)
+    if x.kind == LINEAR:
+        s = tl.zeros_like(w)
+    else:
+        s = pairs(x, top, left, centred, S)
         w *= radial(x.kind, tl.abs(s), 0.0)[1]
     # Under a radial kernel a row does not pull on itself.
-    counted = (rows[:, None] != cols[None, :]) | ((diagonal != 0) & (x.kind == LINEAR))
-    return tl.where(counted & (rows[:, None] < x.n) & (cols[None, :] < x.n), w, 0), s
+    if tiles.meets_diagonal(top, left, S) & ((diagonal == 0) | (x.kind != LINEAR)):
+        w = tl.where(tiles.diagonal(top, left, S), 0, w)
+    return tiles.clear_margin(w, top, left, x.n, S), s
