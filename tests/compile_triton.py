@@ -44,8 +44,7 @@ class CompileOnly(TritonBackend):
         return None
 
     def compile(self, kernel, programs, tiling, *arguments):
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        compiled = kernel.run(*arguments, tiling, grid=(programs,), warmup=True, **options)
+        compiled = kernel.run(*arguments, tiling, grid=(programs,), warmup=True, **tiling.options)
         self.compiled[compiled.hash] = compiled, tiling
 
 
@@ -53,14 +52,10 @@ def every_launch(n, types):
     def backward(result):
         result.backward(torch.empty_like(result))
 
-    for d in 24, 200:
-        x, y = (
-            torch.empty(2, n, d, dtype=dtype, requires_grad=dtype.is_floating_point)
-            for dtype in types
-        )
-        backward(hsic(x, y, Gaussian(1.0), backend="triton"))
-        backward(conditional_hsic(x[0], y, Gaussian(1.0), backend="triton"))
-        backward(gram(x, Gaussian(1.0), centered=True, backend="triton"))
+    x, y = (torch.empty(2, n, 24, dtype=t, requires_grad=t.is_floating_point) for t in types)
+    backward(hsic(x, y, Gaussian(1.0), backend="triton"))
+    backward(conditional_hsic(x[0], y.detach(), Gaussian(1.0), backend="triton"))
+    backward(gram(x, Gaussian(1.0), centered=True, backend="triton"))
     backward(gram(x[:, :40], backend="triton"))
 
 

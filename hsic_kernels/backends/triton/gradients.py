@@ -70,8 +70,9 @@ def compute(requests: list[Request], options: Options, settings: Settings) -> No
     tiling = settings.products(n, halves).backward if halves else settings.exact
     jobs = [_job(request, tiling, settings) for request in requests]
     if halves:
-        narrow = all(request.own.operand.data.shape[2] <= tiling.chunk for request in requests)
-        launch.run_jobs(pull, jobs, tiling, *shared, narrow)
+        # Two jobs in one kernel take more registers, which only the small tiles can spare.
+        for some in [jobs] if n < settings.large_from else [[job] for job in jobs]:
+            launch.run_jobs(pull, some, tiling, *shared)
 
     tasks = [
         _result(request, job._replace(terms=request.exact_terms), settings)

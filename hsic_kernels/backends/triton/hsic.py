@@ -109,7 +109,7 @@ def backward(
         averaged = problem.average and own == 1
         alone = not averaged and sides[own].operand.members == outputs
         counts = source, each, 1 if alone else outputs, alone, classes if averaged else each
-        strides = (1 - own) * n, 2 * n, incoming.stride(0), n * n, n, 1
+        strides = (1 - own) * n, 2 * n, incoming.stride(0), 0, 0, 0
         pointers = incoming if means is None else means, state.offsets, incoming
         return weights.Terms(sides[1 - own].input, *pointers, *hide(*counts, *strides))
 
@@ -124,7 +124,10 @@ def backward(
             fast = exact = terms(own, weights.CLASSES.value, classes)
             partners = classes
             if means is not None:
-                fast, partners = terms(own, weights.KEPT.value, means.numel() // (n * n)), 1
+                fast, partners = (
+                    terms(own, weights.KEPT.value, means.numel() // layout.padded(n) ** 2),
+                    1,
+                )
         requests.append(gradients.Request(sides[own], gradient, fast, exact, partners))
 
     doubt = state.kept_x if halves else sides[0].input.notes_at

@@ -25,7 +25,7 @@ def on(device: torch.device) -> Iterator[None]:
 
 
 def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any) -> None:
-    kernel[(programs,)](*arguments, tiling, num_warps=tiling.warps, num_stages=tiling.stages)
+    kernel[(programs,)](*arguments, tiling, **tiling.options)
 
 
 def run_jobs(kernel: Any, jobs: Sequence[tuple[Any, int]], tiling: Tiling, *arguments: Any) -> None:

@@ -74,7 +74,7 @@ class Plan(NamedTuple):
             room = max(settings.programs // (strips * (strips // 2 + 1)), 1)
             groups = min(room, max(problem.y.members // outputs, 1))
             shares = min(outputs, room // groups)
-            means = groups * n * n
+            means = groups * padded(n) ** 2
 
         def kept(x: Operand, means: int) -> Sizes:
             notes, records, _ = Sizes.of(x, parts)

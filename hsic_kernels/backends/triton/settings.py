@@ -16,6 +16,11 @@ class Tiling:
     step: int = 1  # Columns in a step of direct differences.
     warps: int = 4
     stages: int = 3
+    registers: int | None = None  # Unless told, the assembler may spill to fit more programs.
+
+    @property
+    def options(self) -> dict[str, int | None]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 class Products(NamedTuple):
@@ -33,7 +38,7 @@ class Settings:
     large_from: int = 2048  # Rows.
     pack: Tiling = Tiling(16, 16, chunk=128)
     collect: Tiling = Tiling(16, 16, chunk=256, step=8)
-    exact: Tiling = Tiling(16, 16, chunk=128, step=4)
+    exact: Tiling = Tiling(16, 16, chunk=128, step=4, warps=8, registers=255)
     square: Tiling = Tiling(32, 32, step=4, warps=8)  # On the exact route, too.
     budget: int = 64 << 20  # Bytes, for each kind of scratch.
 
@@ -47,12 +52,12 @@ class Settings:
 _PACKINGS: dict[tuple[Tiling, int], Tiling] = {}
 
 _SMALL = (
-    Products(Tiling(64, 64, 1, depth=64), Tiling(64, 64, 1, depth=64)),
-    Products(Tiling(64, 64, 2), Tiling(64, 64, 2)),
+    Products(Tiling(64, 64, 1, depth=64, warps=8), Tiling(64, 64, 1, depth=64, warps=8)),
+    Products(Tiling(64, 64, 2, warps=8), Tiling(64, 64, 2, warps=8)),
 )
 _LARGE = (
-    Products(Tiling(128, 128, 1, depth=64, warps=8), Tiling(128, 64, 1, 64, 128, warps=8)),
-    Products(Tiling(64, 64, 2), Tiling(128, 64, 2, chunk=128, warps=8)),
+    Products(Tiling(128, 128, 1, depth=64, warps=8), Tiling(128, 64, 1, depth=64, warps=8)),
+    Products(Tiling(64, 64, 2), Tiling(128, 64, 2, warps=8)),
 )
 
 TABLE = {

@@ -1,10 +1,10 @@
 """The gradients, from the tiles of W in weights.py.
 
 As in FlashAttention, a program of `pull` owns a strip of rows, walks along it, computes each tile
-again and multiplies it into W X at once. Up to `S.chunk` columns stay in registers. Wider rows are
-added to in memory, chunk by chunk, so no tile is computed twice however large d is. With few
-strips, several programs split the walk, each into its own buffer, and `gather` adds those in a fixed
-order. If the forward pass had doubts, `pull` does nothing and `gather` does it all in float64.
+again and multiplies it into W X at once. It adds to its own rows in memory, chunk by chunk, so no
+tile is computed twice however large d is. With few strips, several programs split the walk, each
+into its own buffer, and `gather` adds those in a fixed order. If the forward pass had doubts, `pull`
+does nothing and `gather` does it all in float64.
 """
 
 from typing import Any, NamedTuple
@@ -81,7 +81,6 @@ def _walk(
     n: tl.tensor,
     diagonal: tl.tensor,
     centred: tl.tensor,
-    NARROW: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     strips, members = (n + (S.rows - 1)) // S.rows, count(job.members)
@@ -93,7 +92,6 @@ def _walk(
     pulled_at = job.pulled_at + (place + top) * x.width
 
     written = False  # Whether the rows in memory hold anything yet.
-    pulled = tl.zeros([S.rows, S.chunk], tl.float32)
     row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
     for left in tl.range(split % walks * S.cols, n, walks * S.cols, disable_licm=True):
         w, s = weights(
@@ -110,18 +108,11 @@ def _walk(
                 written = True
             row_sums += tl.sum(w, 1).to(tl.float64)
             high, low, units = _split(x, w, left, S)
-            if NARROW:
-                pulled += _times_rows(x, high, low, left, 0, S) * units
-            else:
-                tl.debug_barrier()  # Other threads of this program wrote these rows.
-                for start in range(0, x.width, S.chunk):
-                    part = _times_rows(x, high, low, left, start, S) * units
-                    _add_chunk(x, top, start, pulled_at, part, written, S)
-                written = True
-    if NARROW:  # noqa: SIM102  One is known at compile time, the other is not.
-        if wants_rows:
-            tl.debug_barrier()
-            _add_chunk(x, top, 0, pulled_at, pulled, written, S)
+            tl.debug_barrier()  # Other threads of this program wrote these rows.
+            for start in range(0, x.width, S.chunk):
+                part = _times_rows(x, high, low, left, start, S) * units
+                _add_chunk(x, top, start, pulled_at, part, written, S)
+            written = True
     rows = top + tl.arange(0, S.rows)
     tl.store(job.sums_at + 2 * place + rows, row_sums, rows < n)
     tl.store(job.sums_at + 2 * place + n + rows, sigma_sums, rows < n)
@@ -152,15 +143,14 @@ def pull(
     n: tl.int32,
     diagonal: tl.int32,
     centred: tl.int32,
-    NARROW: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
     if tl.load(doubt_at) == 0:
         if second is None or program < first_programs:
-            _walk(first, program, n, diagonal, centred, NARROW, S)
+            _walk(first, program, n, diagonal, centred, S)
         else:
-            _walk(second, program - first_programs, n, diagonal, centred, NARROW, S)
+            _walk(second, program - first_programs, n, diagonal, centred, S)
 
 
 @triton.jit

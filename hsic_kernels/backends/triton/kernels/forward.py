@@ -108,9 +108,10 @@ def sum_tiles(
     if AVERAGE:
         second = _mean_values(y, 0, classes, group, groups, n, top, left, S).to(tl.float32)
         if (keep != 0) & (share == 0):
-            mean_at, inside = means_at + group * stride * stride, tiles.inside(top, left, n, S)
-            tl.store(mean_at + tiles.places(top, left, stride, 1, S), second, inside)
-            tl.store(mean_at + tiles.places(top, left, 1, stride, S), second, inside & mirrored)
+            side = tiles.kept_side(n)
+            mean_at, inside = means_at + group * side * side, tiles.inside(top, left, side, S)
+            tl.store(mean_at + tiles.places(top, left, side, 1, S), second, inside)
+            tl.store(mean_at + tiles.places(top, left, 1, side, S), second, inside & mirrored)
     else:
         second = values(member_of(y, share, n, S.halves), top, left, 1, S)
 

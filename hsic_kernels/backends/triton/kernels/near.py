@@ -15,9 +15,15 @@ _LARGEST = tl.constexpr(2.0**127)
 
 
 @triton.jit
-def _column(x: Member, first: tl.tensor, column: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _column(
+    x: Member, first: tl.tensor, column: tl.tensor, SIZE: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """Triton would load a plain vector in the tile's own layout, with a pointer in each thread for
+    each of its columns. A block is shared out between the threads, and its sum passed around."""
     rows = tl.minimum(first + tl.arange(0, SIZE), x.n - 1)
-    return widen(tl.load(x.data_at + column + rows * x.row_stride), False)
+    lanes = tl.arange(0, max(32 * S.warps // SIZE, 1))[None, :]
+    places_at = x.data_at + column + (rows[:, None] * x.row_stride + lanes)
+    return tl.sum(widen(tl.load(places_at, lanes == 0, other=0), False), 1)
 
 
 @triton.jit
@@ -25,7 +31,7 @@ def _gaps(
     x: Member, top: tl.tensor, left: tl.tensor, column: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """(x_j - x_i) / sigma"""
-    a, b = _column(x, top, column, S.rows), _column(x, left, column, S.cols)
+    a, b = _column(x, top, column, S.rows, S), _column(x, left, column, S.cols, S)
     inverse = tl.where(x.inverse > _LARGEST, _LARGEST, x.inverse).to(tl.float32)
     return (b[None, :] - a[:, None]).to(tl.float32) * inverse
 

@@ -24,14 +24,14 @@ from hsic_kernels.backends.triton.kernels.functions import radial
 from hsic_kernels.backends.triton.kernels.pairs import pairs, values
 
 # What an output's terms are: the Gram matrix of the other input's member of that number, those of
-# all its members, the matrices that the forward pass kept, or a given matrix and its transpose.
-PARTNER, CLASSES, KEPT, GIVEN = (tl.constexpr(source) for source in range(4))
+# all its members, or the matrices that the forward pass kept.
+PARTNER, CLASSES, KEPT = (tl.constexpr(source) for source in range(3))
 
 
 class Terms(NamedTuple):
     """Where G comes from. Integers are hidden."""
 
-    other: Input
+    other: Input | None  # Without one, the terms are a given matrix and its transpose.
     matrices_at: Any
     offsets_at: Any
     incoming_at: Any
@@ -58,32 +58,52 @@ def _term(
     left: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    source, down = count(terms.source), stride(terms.row_stride)
     TYPE: tl.constexpr = tl.float64 if S.halves == 0 else tl.float32
-    if source == KEPT:
-        matrix_at = terms.matrices_at + stride(terms.matrix_stride) * index
-        places = tiles.places(top, left, down, 1, S)
-        tile = tl.load(matrix_at + places, tiles.inside(top, left, n, S), other=0).to(TYPE)
-    elif source == GIVEN:
+    if terms.other is None:
         matrix_at = terms.matrices_at + stride(terms.matrix_stride) * output
-        across = stride(terms.column_stride)
+        down, across = stride(terms.row_stride), stride(terms.column_stride)
         down, across = tl.where(index == 0, down, across), tl.where(index == 0, across, down)
         places = tiles.places(top, left, down, across, S)
         tile = tl.load(matrix_at + places, tiles.inside(top, left, n, S), other=0).to(TYPE)
+    elif S.halves > 0 and count(terms.source) == KEPT:
+        side = tiles.kept_side(n)
+        places_at = terms.matrices_at + index * side * side + tiles.places(top, left, side, 1, S)
+        tile = tl.load(places_at, tiles.inside(top, left, side, S), other=0)
     else:
+        source = count(terms.source)
         other = member_of(terms.other, tl.where(source == PARTNER, output, index), n, S.halves)
         tile = values(other, top, left, 1, S)
     return tile
 
 
 @triton.jit
+def _weight(terms: Terms, output: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    incoming = tl.load(terms.incoming_at + stride(terms.incoming_stride) * output)
+    return incoming.to(TYPE) / count(terms.divisor)
+
+
+@triton.jit
 def _offsets(
-    offsets_at: tl.tensor, first: tl.tensor, n: tl.tensor, SIZE: tl.constexpr, TYPE: tl.constexpr
+    terms: Terms,
+    own: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    first: tl.tensor,
+    n: tl.tensor,
+    SIZE: tl.constexpr,
+    TYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """An offset's rounding would add up along its row, so it comes off in two parts."""
-    rows = tl.arange(0, SIZE)
-    offsets = tl.load(offsets_at + first + rows, rows < n - first, other=0)
-    return offsets.to(TYPE), (offsets - offsets.to(TYPE)).to(TYPE)
+    """What centres this share of G. An offset's rounding would add up along its row, so it comes in two parts."""
+    rows, total = tl.arange(0, SIZE), tl.zeros([SIZE], tl.float64)
+    each = count(terms.each)
+    for term in tl.range(share, count(terms.outputs) * each, shares, disable_licm=True):
+        output = own + term // each
+        offsets_at = terms.offsets_at + stride(terms.offsets_stride) * output
+        offsets = tl.load(
+            offsets_at + stride(terms.offsets_start) + first + rows, rows < n - first, 0
+        )
+        total += offsets * _weight(terms, output, TYPE)
+    return total.to(TYPE), (total - total.to(TYPE)).to(TYPE)
 
 
 @triton.jit
@@ -100,18 +120,14 @@ def weights(
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """W from one share of the terms, and s, which is negative for near pairs."""
-    each, outputs = count(terms.each), count(terms.outputs)
+    each, own = count(terms.each), member * count(terms.own_output)
     w = tl.zeros([S.rows, S.cols], tl.float64 if S.halves == 0 else tl.float32)
-    for term in tl.range(share, outputs * each, shares, disable_licm=True):
-        output = member * count(terms.own_output) + term // each
-        tile = _term(terms, output, term % each, x.n, top, left, S)
-        offsets_at = terms.offsets_at + stride(terms.offsets_start)
-        offsets_at += stride(terms.offsets_stride) * output
-        down, down_rest = _offsets(offsets_at, top, x.n, S.rows, w.dtype)
-        across, across_rest = _offsets(offsets_at, left, x.n, S.cols, w.dtype)
-        tile = tile - down[:, None] - across[None, :] - (down_rest[:, None] + across_rest[None, :])
-        weight = tl.load(terms.incoming_at + stride(terms.incoming_stride) * output)
-        w += tile * (weight.to(w.dtype) / count(terms.divisor))
+    for term in tl.range(share, count(terms.outputs) * each, shares, disable_licm=True):
+        output = own + term // each
+        w += _term(terms, output, term % each, x.n, top, left, S) * _weight(terms, output, w.dtype)
+    down, down_rest = _offsets(terms, own, share, shares, top, x.n, S.rows, w.dtype)
+    across, across_rest = _offsets(terms, own, share, shares, left, x.n, S.cols, w.dtype)
+    w = w - down[:, None] - across[None, :] - (down_rest[:, None] + across_rest[None, :])
 
     if x.kind == LINEAR:
         s = tl.zeros_like(w)
