@@ -23,6 +23,7 @@ from hsic_kernels.backends.triton.settings import TABLE
 # The most that one block may ask for, from the CUDA programming guide's table of limits.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA"}
+RUN = launch.run
 MULTIPLYING = {"sum_tiles", "pull", "store_tiles"}
 
 
@@ -44,7 +45,7 @@ class CompileOnly(TritonBackend):
         return None
 
     def compile(self, kernel, programs, tiling, *arguments):
-        compiled = kernel.run(*arguments, tiling, grid=(programs,), warmup=True, **tiling.options)
+        compiled = RUN(kernel, programs, tiling, *arguments, warmup=True)
         self.compiled[compiled.hash] = compiled, tiling
 
 

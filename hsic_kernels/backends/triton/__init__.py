@@ -2,17 +2,33 @@
 
 import os
 import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hsic_kernels.backends.interface import Backend, Gradient, State
-from hsic_kernels.backends.triton import launch, layout
+from hsic_kernels.backends.triton import layout
 from hsic_kernels.backends.triton.settings import TABLE, Settings
 from hsic_kernels.problem import Operand, Problem
 
 _OLDEST = (3, 5)
+_INTERPRETER = threading.Lock()  # It has one global state.
+
+
+@contextmanager
+def _on(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current stream of the current device, wherever the tensors are."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            yield
+    else:
+        with _INTERPRETER, np.errstate(all="ignore"):
+            yield
 
 
 class TritonBackend(Backend):
@@ -66,7 +82,7 @@ class TritonBackend(Backend):
     def hsic_forward(self, problem: Problem, values: Tensor, state: State) -> None:
         from hsic_kernels.backends.triton import hsic
 
-        with launch.on(values.device):
+        with _on(values.device):
             hsic.forward(problem, values, state, self.settings(values.device))
 
     def hsic_backward(
@@ -74,23 +90,23 @@ class TritonBackend(Backend):
     ) -> None:
         from hsic_kernels.backends.triton import hsic
 
-        with launch.on(incoming.device):
+        with _on(incoming.device):
             hsic.backward(problem, state, incoming, (to_x, to_y), self.settings(incoming.device))
 
     def gram_forward(self, x: Operand, centred: bool, matrices: Tensor) -> None:
         from hsic_kernels.backends.triton import gram
 
-        with launch.on(matrices.device):
+        with _on(matrices.device):
             gram.forward(x, centred, matrices, self.settings(matrices.device))
 
     def gram_backward(self, x: Operand, centred: bool, incoming: Tensor, to_x: Gradient) -> None:
         from hsic_kernels.backends.triton import gram
 
-        with launch.on(incoming.device):
+        with _on(incoming.device):
             gram.backward(x, centred, incoming, to_x, self.settings(incoming.device))
 
     def median(self, x: Operand, sigmas: Tensor, slopes: Tensor | None) -> None:
         from hsic_kernels.backends.triton import median
 
-        with launch.on(sigmas.device):
+        with _on(sigmas.device):
             median.find(x, sigmas, slopes, self.settings(sigmas.device))

@@ -1,31 +1,43 @@
 """Starts kernels."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cache
 from typing import Any
 
-import numpy as np
-import torch
+import triton
+import triton.language as tl
 
 from hsic_kernels.backends.triton.settings import Tiling
 
-_INTERPRETER = threading.Lock()  # It has one global state.
+
+class _Constants:
+    """A tiling whose numbers are each a tl.constexpr, as the compiler of Triton 3.6 needs them."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._name = repr(tiling)
+        vars(self).update({name: tl.constexpr(value) for name, value in asdict(tiling).items()})
+
+    def __repr__(self) -> str:
+        return self._name  # It keys the cache of compiled kernels.
 
 
-@contextmanager
-def on(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current stream of the current device, wherever the tensors are."""
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            yield
-    else:
-        with _INTERPRETER, np.errstate(all="ignore"):
-            yield
+@cache
+def _prepared(tiling: Tiling) -> tuple[Any, dict[str, Any]]:
+    options = {
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+        "maxnreg": tiling.registers,
+        # By default the assembler moves loads ahead until it has to spill.
+        "ptx_options": "--register-usage-level=3",
+    }
+    return tiling if triton.knobs.runtime.interpret else _Constants(tiling), options
 
 
-def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any) -> None:
-    kernel[(programs,)](*arguments, tiling, **tiling.options)
+def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, warmup: bool = False) -> Any:
+    """With `warmup`, it only compiles."""
+    constants, options = _prepared(tiling)
+    return kernel.run(*arguments, constants, grid=(programs,), warmup=warmup, **options)
 
 
 def run_jobs(kernel: Any, jobs: Sequence[tuple[Any, int]], tiling: Tiling, *arguments: Any) -> None:

@@ -3,9 +3,9 @@
 Each input has float32 *notes*. The first holds the forward pass's doubt about the gradients. Each
 member's follows, with the typical value taken off its kernel and whether 1 is taken off too.
 
-Each member also has a *record*: its rows' squared norms and units in float32, each padded with zeros
-to a multiple of ROW_PAD, then their high and low halves in float16, with rows padded to a multiple of
-COLUMN_PAD.
+Each member also has a *record*. It starts with its rows' squared norms and units in float32, each
+padded with zeros to a multiple of ROW_PAD. The float16 halves follow as (blocks of columns, rows,
+halves, COLUMN_PAD), so that a thread finds its part of a tile at constant offsets from one pointer.
 
 State.kept_x and State.kept_y hold an input's notes, then its records if they fit the budget. After
 those, kept_y holds the mean over classes if that fits.

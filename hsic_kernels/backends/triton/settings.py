@@ -18,10 +18,6 @@ class Tiling:
     stages: int = 3
     registers: int | None = None  # Unless told, the assembler may spill to fit more programs.
 
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
-
 
 class Products(NamedTuple):
     """The tilings of the kernels that use tensor cores. The forward one is square."""

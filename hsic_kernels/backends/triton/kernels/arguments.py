@@ -58,8 +58,7 @@ class Member(NamedTuple):
     note_at: Any
     norms_at: Any
     units_at: Any
-    high_at: Any
-    low_at: Any
+    halves_at: Any
     kind: Any
     n: Any
     d: Any
@@ -74,19 +73,15 @@ def member_of(x: Input, index: tl.tensor, n: tl.tensor, HALVES: tl.constexpr) ->
     place = stride(x.step) * index
     height = ((n + (ROW_PAD - 1)) // ROW_PAD).to(tl.int64) * ROW_PAD
     width = (d + (COLUMN_PAD - 1)) // COLUMN_PAD * COLUMN_PAD
-    half = n.to(tl.int64) * width
-    record_at = x.records_at + place * (
-        2 * height + half // COLUMN_PAD * (COLUMN_PAD // 2 * HALVES)
-    )
-    high_at = (record_at + 2 * height).to(tl.pointer_type(tl.float16))
+    packed = n.to(tl.int64) * (width // COLUMN_PAD) * (COLUMN_PAD // 2 * HALVES)
+    record_at = x.records_at + place * (2 * height + packed)
     sigma = tl.load(x.sigma_at + stride(x.sigma_stride) * index, mask=kind != LINEAR, other=1)
     return Member(
         x.data_at + stride(x.data_stride) * index,
         x.notes_at + (place + 1) * NOTE,
         record_at,
         record_at + height,
-        high_at,
-        high_at + half,
+        (record_at + 2 * height).to(tl.pointer_type(tl.float16)),
         kind,
         n,
         d,
@@ -94,6 +89,25 @@ def member_of(x: Input, index: tl.tensor, n: tl.tensor, HALVES: tl.constexpr) ->
         stride(x.row_stride),
         tl.where(sigma > 0, 1 / sigma + sigma * 0, float("nan")),
     )
+
+
+@triton.jit
+def halves_of(
+    x: Member,
+    first: tl.tensor,
+    start: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HALVES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the high halves from row `first` and column `start` on, and which of them exist.
+    Each low half is COLUMN_PAD further."""
+    LINE: tl.constexpr = COLUMN_PAD * HALVES
+    rows, columns = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    corner = (tl.cast(start // COLUMN_PAD, tl.int64) * x.n + first) * LINE
+    columns_at = x.halves_at + corner + (columns // COLUMN_PAD).to(tl.int64) * x.n * LINE
+    inside = (rows < x.n - first) & (columns < x.width - start)
+    return columns_at + (columns % COLUMN_PAD + rows * LINE), inside
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from hsic_kernels.backends.triton.kernels import tiles
 from hsic_kernels.backends.triton.kernels.arguments import Input, kernel, member_of
 from hsic_kernels.backends.triton.kernels.finish import (
     COLUMN_K,
+    COLUMN_L,
     DIAGONAL_K,
     KK,
     KL,
@@ -54,7 +55,7 @@ def _mean_values(
 
 
 @triton.jit
-def _store_sums(
+def _trim(
     tile: tl.tensor,
     to_at: tl.tensor,
     top: tl.tensor,
@@ -63,18 +64,15 @@ def _store_sums(
     mirrored: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the tile without its margin and diagonal. A tile that has no mirror image has no use
-    for column sums, and puts its diagonal in their place."""
+    """Returns the tile without its margin and diagonal, and stores the row sums of its squares.
+    A tile with no mirror image has no use for column sums, and puts its diagonal in their place."""
     tile, stride = tiles.clear_margin(tile, top, left, n, S), n.to(tl.int64)
     rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
-    cols_at = to_at + stride * (COLUMN_K - ROW_K) + left + cols
-    if mirrored:
-        tl.store(cols_at, tl.sum(tile.to(tl.float64), 0), cols < n - left)
-    else:
+    if not mirrored:
         diagonal = tiles.diagonal(top, left, S)
+        cols_at = to_at + stride * (COLUMN_K - ROW_K) + left + cols
         tl.store(cols_at, tl.sum(tl.where(diagonal, tile, 0), 0), cols < n - left)
         tile = tl.where(diagonal, 0, tile)
-    tl.store(to_at + top + rows, tl.sum(tile.to(tl.float64), 1), rows < n - top)
     squares = tl.sum(tile * tile, 1) * tl.where(mirrored, 2, 1)
     tl.store(to_at + stride * (KK - ROW_K) + top + rows, squares, rows < n - top)
     return tile
@@ -115,14 +113,21 @@ def sum_tiles(
     else:
         second = values(member_of(y, share, n, S.halves), top, left, 1, S)
 
-    for output in tl.range(share, outputs, shares, disable_licm=True):
+    end, step = (outputs, shares) if AVERAGE else (share + 1, 1)
+    for output in tl.range(share, end, step, disable_licm=True):
         first = values(member_of(x, output, n, S.halves), top, left, 1, S)
         to_at = sums_at + ((output * groups + group) * shifts + turn) * stride * _FIELDS
-        k = _store_sums(first, to_at + stride * ROW_K, top, left, n, mirrored, S)
-        m = _store_sums(second, to_at + stride * ROW_L, top, left, n, mirrored, S)
-        products = tl.sum(k.to(tl.float64) * m.to(tl.float64), 1) * tl.where(mirrored, 2, 1)
-        rows = tl.arange(0, S.rows)
-        tl.store(to_at + stride * KL + top + rows, products, rows < n - top)
+        k = _trim(first, to_at + stride * ROW_K, top, left, n, mirrored, S)
+        m = _trim(second, to_at + stride * ROW_L, top, left, n, mirrored, S)
+        k, m = k.to(tl.float64), m.to(tl.float64)
+        rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
+        rows_at, down = to_at + top + rows, rows < n - top
+        cols_at, across = to_at + left + cols, (cols < n - left) & mirrored
+        tl.store(rows_at + stride * KL, tl.sum(k * m, 1) * tl.where(mirrored, 2, 1), down)
+        tl.store(rows_at + stride * ROW_K, tl.sum(k, 1), down)
+        tl.store(cols_at + stride * COLUMN_K, tl.sum(k, 0), across)
+        tl.store(rows_at + stride * ROW_L, tl.sum(m, 1), down)
+        tl.store(cols_at + stride * COLUMN_L, tl.sum(m, 0), across)
         if (strip == 0) & (turn == 0) & (group == 0):
             tl.store(flags_at + output * _FLAGS + tl.arange(0, _FLAGS), 0)
 

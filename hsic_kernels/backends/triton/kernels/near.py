@@ -15,15 +15,11 @@ _LARGEST = tl.constexpr(2.0**127)
 
 
 @triton.jit
-def _column(
-    x: Member, first: tl.tensor, column: tl.tensor, SIZE: tl.constexpr, S: tl.constexpr
-) -> tl.tensor:
-    """Triton would load a plain vector in the tile's own layout, with a pointer in each thread for
-    each of its columns. A block is shared out between the threads, and its sum passed around."""
-    rows = tl.minimum(first + tl.arange(0, SIZE), x.n - 1)
-    lanes = tl.arange(0, max(32 * S.warps // SIZE, 1))[None, :]
-    places_at = x.data_at + column + (rows[:, None] * x.row_stride + lanes)
-    return tl.sum(widen(tl.load(places_at, lanes == 0, other=0), False), 1)
+def _column(x: Member, first: tl.tensor, column: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    # Seeming to depend on the column keeps these pointers inside the loop, and out of registers.
+    last = tl.where(column < x.d, x.n - 1 - first, 0)
+    rows = tl.minimum(tl.arange(0, SIZE), last)
+    return widen(tl.load(x.data_at + (first * x.row_stride + column) + rows * x.row_stride), False)
 
 
 @triton.jit
@@ -31,7 +27,7 @@ def _gaps(
     x: Member, top: tl.tensor, left: tl.tensor, column: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """(x_j - x_i) / sigma"""
-    a, b = _column(x, top, column, S.rows, S), _column(x, left, column, S.cols, S)
+    a, b = _column(x, top, column, S.rows), _column(x, left, column, S.cols)
     inverse = tl.where(x.inverse > _LARGEST, _LARGEST, x.inverse).to(tl.float32)
     return (b[None, :] - a[:, None]).to(tl.float32) * inverse
 

@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 
 from hsic_kernels.backends.triton.kernels.arguments import (
+    COLUMN_PAD,
     LINEAR,
     NOTE,
     ROW_PAD,
     Input,
     Member,
+    halves_of,
     kernel,
     load_rows,
     member_of,
@@ -70,7 +72,8 @@ def _halved(x: Member, rows: tl.tensor, columns: tl.tensor, shifted: tl.tensor) 
 
 
 @triton.jit
-def _write_record(x: Member, rows: tl.tensor, shifted: tl.tensor, S: tl.constexpr) -> None:
+def _write_record(x: Member, top: tl.tensor, shifted: tl.tensor, S: tl.constexpr) -> None:
+    rows = top + tl.arange(0, S.rows)
     inside = rows < x.n
     largest = tl.zeros([S.rows], tl.float32)
     for start in range(0, x.width, S.chunk):
@@ -82,14 +85,13 @@ def _write_record(x: Member, rows: tl.tensor, shifted: tl.tensor, S: tl.constexp
     for start in range(0, x.width, S.chunk):
         columns = start + tl.arange(0, S.chunk)[None, :]
         scaled = _halved(x, rows[:, None], columns, shifted) * up[:, None]
-        places = rows.to(tl.int64)[:, None] * x.width + columns
-        mask = inside[:, None] & (columns < x.width)
+        high_at, mask = halves_of(x, top, start, S.rows, S.chunk, S.halves)
         high = scaled.to(tl.float16)
-        tl.store(x.high_at + places, high, mask)
+        tl.store(high_at, high, mask)
         packed = high.to(tl.float32)
         if S.halves == 2:
             low = (scaled - packed).to(tl.float16)
-            tl.store(x.low_at + places, low, mask)
+            tl.store(high_at + COLUMN_PAD, low, mask)
             packed += low.to(tl.float32)
         squares += tl.sum(packed * packed, 1).to(tl.float64)
 
@@ -133,7 +135,7 @@ def _pack(
     x, strip = member_of(source, program // strips, n, S.halves), program % strips
     if S.halves > 0:
         shifted = (centred != 0) | (x.kind != LINEAR)
-        _write_record(x, strip * S.rows + tl.arange(0, S.rows), shifted, S)
+        _write_record(x, strip * S.rows, shifted, S)
         if strip == 0:
             margin = n + tl.arange(0, ROW_PAD)
             within = margin < (n + (ROW_PAD - 1)) // ROW_PAD * ROW_PAD

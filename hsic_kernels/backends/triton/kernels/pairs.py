@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from hsic_kernels.backends.triton.kernels import exact, near, tiles
-from hsic_kernels.backends.triton.kernels.arguments import LINEAR, Member
+from hsic_kernels.backends.triton.kernels.arguments import COLUMN_PAD, LINEAR, Member, halves_of
 from hsic_kernels.backends.triton.kernels.functions import radial
 
 # A pair is near if s < _NEAR (|a|² + |b|²), which is where three bits are lost. But close to the
@@ -28,11 +28,9 @@ def load_halves(
     HALVES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Packed rows from row `first` and column `start` on."""
-    rows, columns = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    corner, places = tl.cast(first, tl.int64) * x.width + start, rows * x.width + columns
-    inside = (rows < x.n - first) & (columns < x.width - start)
-    high = tl.load(x.high_at + corner + places, inside, other=0)
-    low = tl.load(x.low_at + corner + places, inside, other=0) if HALVES == 2 else high
+    high_at, inside = halves_of(x, first, start, HEIGHT, WIDTH, HALVES)
+    high = tl.load(high_at, inside, other=0)
+    low = tl.load(high_at + COLUMN_PAD, inside, other=0) if HALVES == 2 else high
     return high, low
 
 
