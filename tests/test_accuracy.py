@@ -103,6 +103,7 @@ def test_rows_near_the_largest_float32(backend, kernel):
     assert_matches_reference("hsic", (x, y), backend, kernel=KERNELS[kernel](sigma))
 
 
+@pytest.mark.large
 def test_a_thousand_equal_classes_add_up_exactly(backend):
     q, queue = randn(2, 24, 4)
     got = conditional_hsic(q, queue.repeat(1000, 1, 1), Gaussian(3.0), backend=backend)

@@ -57,6 +57,7 @@ def test_each_input_and_each_entry_has_its_own(backend):
     assert_close(gram(x, backend=backend), reference.gram(x, Gaussian(sigma)), 1e-6)
 
 
+@pytest.mark.large
 def test_many_rows_use_the_documented_sample(default_backend):
     n = 4500
     x, y = randn(2, n, 1)

@@ -55,6 +55,7 @@ def test_a_missing_native_library_is_reported_once(tmp_path, file, reason):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.large
 def test_memory_is_far_below_a_gram_matrix(default_backend):
     # One float32 Gram matrix would be 549 MiB.
     script = ROOT / "benchmarks" / "peak_memory.py"

@@ -24,6 +24,7 @@ def test_sizes_around_the_edges_of_tiles(backend, n, d, kernel, dtype):
     assert_matches_reference("gram", (x,), backend, kernel=kernel, centered=n % 2 == 1)
 
 
+@pytest.mark.large
 def test_more_rows_than_a_block(default_backend):
     x, y = randn(1100, 3), randn(1100, 2, seed=1)
     assert_matches_reference("hsic", (x, y + x[:, :2].abs()), default_backend)

@@ -36,6 +36,7 @@ def test_the_same_bits_every_time(backend, threads):
 
 @pytest.mark.parametrize("count", [1, 3, 7])
 @pytest.mark.parametrize("members", [2, 9])
+@pytest.mark.large
 def test_any_number_of_threads(backend, threads, members, count):
     threads(count)
     x, bank = randn(150, 200), randn(members, 150, 64, seed=1)
