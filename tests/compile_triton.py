@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from hsic_kernels import Gaussian, conditional_hsic, gram, hsic
 from hsic_kernels.backends import BACKENDS
 from hsic_kernels.backends.triton import TritonBackend, launch
-from hsic_kernels.backends.triton.settings import TABLE
+from hsic_kernels.backends.triton.settings import LARGE, TABLE, look_up
 
 # The most that one block may ask for, from the CUDA programming guide's table of limits.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
@@ -29,7 +29,7 @@ MULTIPLYING = {"sum_tiles", "pull", "store_tiles"}
 
 class CompileOnly(TritonBackend):
     def __init__(self, architecture):
-        super().__init__(TABLE[architecture])
+        super().__init__(lambda _, n: look_up(architecture, n))
         self.compiled = {}
         target = GPUTarget("cuda", architecture, 32)
         triton.runtime.driver.set_active(
@@ -94,7 +94,7 @@ def main(architectures, types):
         backend = CompileOnly(architecture)
         for names in types:
             pair = [getattr(torch, name) for name in (2 * names.split(","))[:2]]
-            for n in 100, TABLE[architecture].large_from:
+            for n in 100, LARGE:
                 every_launch(n, pair)
         for compiled, tiling in backend.compiled.values():
             line, fine = inspect(compiled, tiling, architecture)

@@ -1,4 +1,5 @@
 import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from hsic_kernels.backends import BACKENDS, interface, native
 from hsic_kernels.backends.cpp import CppBackend
 from hsic_kernels.backends.tiled import TorchBackend
 from hsic_kernels.backends.triton import TritonBackend
+from hsic_kernels.backends.triton.settings import LARGE, look_up
 
 pytest.register_assert_rewrite("helpers")
 
@@ -26,13 +28,13 @@ def triton_variants():
         import interpreter
 
         interpreter.speed_up()
-        BACKENDS["triton"] = TritonBackend(interpreter.QUICK)
+        BACKENDS["triton"] = TritonBackend(interpreter.quick)
         return {"triton": BACKENDS["triton"]}
-    shipped = BACKENDS["triton"].settings(DEVICE)
-    small = replace(shipped, large_from=0, programs=1, budget=0)
+    major, minor = torch.cuda.get_device_capability()
+    small = replace(look_up(10 * major + minor, LARGE), programs=1, budget=0)
     return {
-        "triton-gpu": Remote(TritonBackend(shipped), DEVICE),
-        "triton-gpu-small": Remote(TritonBackend(small), DEVICE),
+        "triton-gpu": Remote(TritonBackend(lambda _, n: look_up(10 * major + minor, n)), DEVICE),
+        "triton-gpu-small": Remote(TritonBackend(lambda *_: small), DEVICE),
     }
 
 
@@ -49,6 +51,29 @@ if BACKENDS["triton"].obstacle(DEVICE) is None:
 if DEVICE.type == "cuda":
     VARIANTS["torch-gpu"] = Remote(TorchBackend(), DEVICE)
 DEFAULTS = ["cpp", *(name for name in VARIANTS if name in ("triton", "triton-gpu")), "torch"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="Interpret every case with Triton.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The interpreter takes 0.1 to 1 s a call. So by default it gets a fixed third of each test's
+    cases, and none of the tests that loop over many."""
+    if config.getoption("exhaustive"):
+        return
+    tests = {}
+    for item in items:
+        values = getattr(item, "callspec", None) and item.callspec.params
+        if values and "triton" in (values.get("backend"), values.get("default_backend")):
+            tests.setdefault(item.function, []).append(item)
+    dropped = []
+    for cases in tests.values():
+        kept = 0 if cases[0].get_closest_marker("lengthy") else (len(cases) + 2) // 3
+        dropped += random.Random(0).sample(cases, len(cases) - kept)
+    config.hook.pytest_deselected(items=dropped)
+    dropped = set(dropped)
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_report_header():

@@ -8,6 +8,7 @@ from hsic_kernels import IMQ, Gaussian, Linear, reference
 
 # The accuracy contract, for values and for gradients.
 TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-10, 1e-9)}
+BFLOAT16_VALUE = 2e-3
 
 KERNELS = {
     "gaussian": Gaussian,
@@ -67,6 +68,8 @@ def assert_matches_reference(name, inputs, backend, needs=None, **options):
     )
     expected, expected_gradients, size = exact(name, inputs, needs, options)
     value_tolerance, gradient_tolerance = TOLERANCES[value.dtype]
+    if all(x.dtype == torch.bfloat16 for x in inputs):
+        value_tolerance = BFLOAT16_VALUE
     if name == "gram":
         assert_close(value, expected, value_tolerance)
     else:

@@ -15,21 +15,19 @@ from hsic_kernels.backends.triton.settings import Products, Settings, Tiling
 
 BUILDER = interpreter.interpreter_builder
 
-# The interpreter's time goes by operations, not by numbers, so these tiles are far larger than a
-# GPU's. The forward ones are not: it takes three strips for a tile to have a mirror image.
-_PRODUCTS = tuple(
-    Products(Tiling(64, 64, halves, depth=128), Tiling(256, 256, halves, depth=128, chunk=128))
-    for halves in (1, 2)
-)
-QUICK = Settings(
-    programs=1,
-    small=_PRODUCTS,
-    large=_PRODUCTS,
-    pack=Tiling(256, 256, chunk=128),
-    collect=Tiling(256, 256, chunk=256, step=2),
-    exact=Tiling(128, 128, chunk=128, step=8),
-    square=Tiling(128, 128, step=8),
-)
+
+def quick(capability, n):
+    """The interpreter's time goes mostly by operations, so these tiles fit n, not a GPU. Above 128
+    rows the forward ones are smaller: it takes three strips for a tile to have a mirror image."""
+    side = min(max(1 << (n - 1).bit_length(), 16), 256)
+    forward, exact = side if n <= 128 else 64, min(side, 64)
+    single, split = (
+        Products(Tiling(forward, forward, halves, 64), Tiling(side, side, halves, 64))
+        for halves in (1, 2)
+    )
+    square = Tiling(exact, exact, chunk=128, step=min((1 << 16) // exact**2, 32))
+    strip = Tiling(side, side, chunk=256, step=2)
+    return Settings(1, single, split, True, strip, strip, square, square)
 
 
 def speed_up():

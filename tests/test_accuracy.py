@@ -60,6 +60,18 @@ def test_bandwidth_gradients(backend, kernel, case):
     assert_close(torch.stack(got), torch.stack(expected), 1e-4)
 
 
+@each_kernel
+@each_hard_input
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bits(backend, dtype, case, kernel):
+    x, y, sigma = hard_inputs.pair(case, 100, 20)
+    # Into float16's range, by a power of two. Small rows may then round to equal ones.
+    scale = 2.0 ** (10 - torch.frexp(torch.cat([x, y]).abs().max()).exponent.item())
+    x, y, kernel = (x * scale).to(dtype), (y * scale).to(dtype), KERNELS[kernel](sigma * scale)
+    needs = [dtype == torch.bfloat16] * 2  # float16 gradients would leave its range.
+    assert_matches_reference("hsic", (x, y), backend, needs, kernel=kernel)
+
+
 @each_estimator
 @each_kernel
 def test_float64(backend, kernel, unbiased):

@@ -94,6 +94,7 @@ def test_extreme_bandwidths(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.lengthy
 def test_random_bits_do_not_crash(backend, dtype):
     random = torch.Generator().manual_seed(0)
     for n, d in itertools.product([2, 7, 70], [1, 3, 19]):

@@ -1,11 +1,14 @@
 """What must hold for any input. The examples are the same on every run."""
 
+import pytest
 import torch
 from helpers import KERNELS, assert_close, randn, value_and_gradients
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hsic_kernels import conditional_hsic, gram, hsic
+
+pytestmark = pytest.mark.lengthy
 
 quick = settings(
     max_examples=20,

@@ -10,6 +10,9 @@ from helpers import assert_matches_reference, randn, value_and_gradients
 from hsic_kernels import Gaussian, conditional_hsic, gram, hsic
 
 
+pytestmark = pytest.mark.lengthy
+
+
 def everything(backend):
     x, y, sigma = hard_inputs.pair(hard_inputs.far_clusters, 200, 70)
     bank = randn(5, 200, 9)

@@ -3,7 +3,7 @@
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
@@ -13,11 +13,18 @@ from torch import Tensor
 
 from hsic_kernels.backends.interface import Backend, Gradient, State
 from hsic_kernels.backends.triton import layout
-from hsic_kernels.backends.triton.settings import TABLE, Settings
+from hsic_kernels.backends.triton.settings import Settings, look_up
 from hsic_kernels.problem import Operand, Problem
 
 _OLDEST = (3, 5)
 _INTERPRETER = threading.Lock()  # It has one global state.
+
+
+def _capability(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 90  # The interpreter stands in for an H100.
+    card = torch.cuda.get_device_properties(device)
+    return int(10 * card.major + card.minor)
 
 
 @contextmanager
@@ -32,10 +39,10 @@ def _on(device: torch.device) -> Iterator[None]:
 
 
 class TritonBackend(Backend):
-    """`settings` replaces the table's for the device."""
+    """`choose` gives the settings for a compute capability and a number of rows."""
 
-    def __init__(self, settings: Settings | None = None) -> None:
-        self._settings = settings
+    def __init__(self, choose: Callable[[int, int], Settings] = look_up) -> None:
+        self._choose = choose
         self._interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         self._has_compiler = any(map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang")))
         self._missing: str | None = None
@@ -52,9 +59,8 @@ class TritonBackend(Backend):
             return self._missing
         if device.type != "cuda" or torch.version.hip:
             return f"it runs on NVIDIA GPUs, and the input is on {device}"
-        major = torch.cuda.get_device_properties(device).major
-        if major < 8:
-            return f"it needs compute capability 8.0 or later, and {device} has {major}.x"
+        if (capability := _capability(device)) < 80:
+            return f"it needs compute capability 8.0 or later, and {device} has {capability / 10}"
         if not self._has_compiler:
             return "Triton needs a C compiler to launch kernels, and found neither gcc nor clang"
         return self._missing
@@ -65,25 +71,20 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return f"Triton {self._version}" + (", interpreted" if self._interpreted else "")
 
-    def settings(self, device: torch.device) -> Settings:
-        if self._settings:
-            return self._settings
-        if device.type != "cuda":
-            return TABLE[90]
-        card = torch.cuda.get_device_properties(device)
-        return TABLE.get(10 * card.major + card.minor, TABLE[86])  # It asks the least of a chip.
+    def settings(self, x: Operand) -> Settings:
+        return self._choose(_capability(x.data.device), x.data.shape[1])
 
     def kept_sizes(self, problem: Problem) -> tuple[int, int]:
         if not layout.halves(problem.x, problem.y):
             return 0, 0
-        kept_x, kept_y = layout.Plan.of(problem, self.settings(problem.x.data.device)).kept
+        kept_x, kept_y = layout.Plan.of(problem, self.settings(problem.x)).kept
         return sum(kept_x), sum(kept_y)
 
     def hsic_forward(self, problem: Problem, values: Tensor, state: State) -> None:
         from hsic_kernels.backends.triton import hsic
 
         with _on(values.device):
-            hsic.forward(problem, values, state, self.settings(values.device))
+            hsic.forward(problem, values, state, self.settings(problem.x))
 
     def hsic_backward(
         self, problem: Problem, state: State, incoming: Tensor, to_x: Gradient, to_y: Gradient
@@ -91,22 +92,22 @@ class TritonBackend(Backend):
         from hsic_kernels.backends.triton import hsic
 
         with _on(incoming.device):
-            hsic.backward(problem, state, incoming, (to_x, to_y), self.settings(incoming.device))
+            hsic.backward(problem, state, incoming, (to_x, to_y), self.settings(problem.x))
 
     def gram_forward(self, x: Operand, centred: bool, matrices: Tensor) -> None:
         from hsic_kernels.backends.triton import gram
 
         with _on(matrices.device):
-            gram.forward(x, centred, matrices, self.settings(matrices.device))
+            gram.forward(x, centred, matrices, self.settings(x))
 
     def gram_backward(self, x: Operand, centred: bool, incoming: Tensor, to_x: Gradient) -> None:
         from hsic_kernels.backends.triton import gram
 
         with _on(incoming.device):
-            gram.backward(x, centred, incoming, to_x, self.settings(incoming.device))
+            gram.backward(x, centred, incoming, to_x, self.settings(x))
 
     def median(self, x: Operand, sigmas: Tensor, slopes: Tensor | None) -> None:
         from hsic_kernels.backends.triton import median
 
         with _on(sigmas.device):
-            median.find(x, sigmas, slopes, self.settings(sigmas.device))
+            median.find(x, sigmas, slopes, self.settings(x))

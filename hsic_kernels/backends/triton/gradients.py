@@ -54,24 +54,22 @@ def _job(request: Request, tiling: Tiling, settings: Settings) -> tuple[Job, int
 def _result(request: Request, job: Job, settings: Settings) -> tuple[Result, int]:
     data, to, height = request.own.operand.data, request.to, settings.exact.rows
     members, n, d = data.shape
-    room = min(8 * settings.programs, max(settings.budget // (8 * height * d), 1))
-    programs = min(members * divide_up(n, height), room)
+    programs = min(members * divide_up(n, height), 8 * settings.programs)
     sigma = job.sums_at if to.sigma is None else scratch(data, members * n, torch.float64)
     if to.data is None:
-        return Result(job, request.terms.incoming_at, sigma, sigma), programs
-    return Result(
-        job, to.data, sigma, scratch(data, programs * height * d, torch.float64)
-    ), programs
+        return Result(job, request.terms.incoming_at, sigma, sigma, *hide(programs)), programs
+    room = min(programs, max(settings.budget // (8 * height * d), 1))
+    exact = scratch(data, room * height * d, torch.float64)
+    return Result(job, to.data, sigma, exact, *hide(room)), programs
 
 
 def compute(requests: list[Request], options: Options, settings: Settings) -> None:
     halves, n = options.halves, requests[0].own.operand.data.shape[1]
     shared = options.doubt, n, int(options.diagonal), int(options.centred)
-    tiling = settings.products(n, halves).backward if halves else settings.exact
+    tiling = settings.products(halves).backward if halves else settings.exact
     jobs = [_job(request, tiling, settings) for request in requests]
     if halves:
-        # Two jobs in one kernel take more registers, which only the small tiles can spare.
-        for some in [jobs] if n < settings.large_from else [[job] for job in jobs]:
+        for some in [jobs] if settings.together else [[job] for job in jobs]:
             launch.run_jobs(pull, some, tiling, *shared)
 
     tasks = [

@@ -33,7 +33,7 @@ def _offsets(matrices: Tensor, settings: Settings) -> Tensor:
 def forward(x: Operand, centred: bool, matrices: Tensor, settings: Settings) -> None:
     members, n, _ = x.data.shape
     side, halves = _packed(x, centred, settings)
-    tiling = settings.products(n, halves).forward if halves else settings.square
+    tiling = settings.products(halves).forward if halves else settings.square
     strips = divide_up(n, tiling.rows)
     programs = members * strips * (strips // 2 + 1)
     launch.run(kernels.store_tiles, programs, tiling, side.input, matrices, n, int(centred))

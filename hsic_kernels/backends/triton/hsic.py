@@ -37,7 +37,7 @@ def forward(problem: Problem, values: Tensor, state: State, settings: Settings) 
         pack_sides([x, y], 0, True, settings)
         flags.zero_()
     else:
-        plan, tiling = Plan.of(problem, settings), settings.products(n, halves).forward
+        plan, tiling = Plan.of(problem, settings), settings.products(halves).forward
         x, _ = _open(problem.x, state.kept_x, plan.kept[0], halves)
         y, means = _open(problem.y, state.kept_y, plan.kept[1], halves)
         pack_sides([x, y], halves, True, settings)

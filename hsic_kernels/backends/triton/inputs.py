@@ -10,10 +10,11 @@ from hsic_kernels.backends.pointers import WIDE_INTEGERS, convert
 from hsic_kernels.backends.triton import launch, layout
 from hsic_kernels.backends.triton.kernels.arguments import KINDS, Input, hide
 from hsic_kernels.backends.triton.kernels.pack import pack
-from hsic_kernels.backends.triton.settings import Settings
+from hsic_kernels.backends.triton.settings import Settings, with_halves
 from hsic_kernels.problem import Operand
 
 _READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_WIDEST = 16_000_000  # Offsets within a strip of 128 rows are 32-bit.
 
 
 def scratch(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
@@ -28,6 +29,11 @@ class Side(NamedTuple):
 
     @classmethod
     def of(cls, x: Operand, notes: Tensor, records: Tensor) -> "Side":
+        if x.data.shape[2] > _WIDEST:
+            raise ValueError(
+                f"the triton back end takes up to {_WIDEST} columns, got {x.data.shape[2]}; "
+                "pass backend='torch'"
+            )
         dtype = x.data.dtype
         if dtype not in _READABLE:
             dtype = torch.float64 if dtype in WIDE_INTEGERS else torch.float32
@@ -48,7 +54,7 @@ class Side(NamedTuple):
 
 def pack_sides(sides: list[Side], halves: int, centred: bool, settings: Settings) -> None:
     """Writes the notes and records of one or two sides."""
-    tiling, n = settings.packing(halves), sides[0].operand.data.shape[1]
+    tiling, n = with_halves(settings.pack, halves), sides[0].operand.data.shape[1]
     strips = layout.divide_up(n, tiling.rows) if halves else 1
     jobs = [(side.input, layout.distinct(side.operand) * strips) for side in sides]
     launch.run_jobs(pack, jobs, tiling, strips, n, int(centred))

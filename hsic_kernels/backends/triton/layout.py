@@ -1,6 +1,6 @@
 """What the Triton kernels keep in memory, and how work is cut up. Sizes may be symbolic.
 
-Each input has float32 *notes*. The first holds the forward pass's doubt about the gradients. Each
+Each input has float32 *notes*. The first is not zero if the gradients take the exact route. Each
 member's follows, with the typical value taken off its kernel and whether 1 is taken off too.
 
 Each member also has a *record*. It starts with its rows' squared norms and units in float32, each
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, settings: Settings) -> "Plan":
         n, outputs, parts = problem.n, problem.outputs, halves(problem.x, problem.y)
-        strips = divide_up(n, settings.products(n, parts).forward.rows)
+        strips = divide_up(n, settings.products(parts).forward.rows)
         groups, shares, means = 1, outputs, 0
         if problem.average:
             # Each group computes every K again, and each share every L.

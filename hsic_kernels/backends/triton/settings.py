@@ -1,7 +1,14 @@
-"""Launch settings: a fixed table by architecture and size, so that nothing is tuned at run time."""
+"""Launch settings: a fixed table by architecture and size, so that nothing is tuned at run time.
+
+They have not been timed on a GPU. They are the largest tiles that compile without spilling, which
+tests/compile_triton.py checks.
+"""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
+
+LARGE = 2048  # Rows. Below this, a call is bound by its launches and by filling the chip.
 
 
 @dataclass(frozen=True)
@@ -13,7 +20,7 @@ class Tiling:
     halves: int = 0  # The float16 parts of a packed number: 2, 1, or 0 on the exact route.
     depth: int = 32  # Columns in a step of the tensor cores' product of rows.
     chunk: int = 64  # Columns in a step of any other pass along rows.
-    step: int = 1  # Columns in a step of direct differences.
+    step: int = 1  # Columns in a step of the exact route.
     warps: int = 4
     stages: int = 3
     registers: int | None = None  # Unless told, the assembler may spill to fit more programs.
@@ -29,35 +36,42 @@ class Products(NamedTuple):
 @dataclass(frozen=True)
 class Settings:
     programs: int  # As many as fill the chip.
-    small: tuple[Products, Products]  # For one half and for two.
-    large: tuple[Products, Products]
-    large_from: int = 2048  # Rows.
+    single: Products  # For one half.
+    split: Products  # For two.
+    together: bool  # Whether both inputs' gradients share a launch, which takes more registers.
     pack: Tiling = Tiling(16, 16, chunk=128)
     collect: Tiling = Tiling(16, 16, chunk=256, step=8)
     exact: Tiling = Tiling(16, 16, chunk=128, step=4, warps=8, registers=255)
-    square: Tiling = Tiling(32, 32, step=4, warps=8)  # On the exact route, too.
+    square: Tiling = Tiling(32, 32, step=4, warps=8, registers=255)  # For matrices and medians.
     budget: int = 64 << 20  # Bytes, for each kind of scratch.
 
-    def products(self, n: int, halves: int) -> Products:
-        return (self.large if n >= self.large_from else self.small)[halves - 1]
-
-    def packing(self, halves: int) -> Tiling:
-        return _PACKINGS.setdefault((self.pack, halves), replace(self.pack, halves=halves))
+    def products(self, halves: int) -> Products:
+        return self.split if halves == 2 else self.single
 
 
-_PACKINGS: dict[tuple[Tiling, int], Tiling] = {}
+@cache
+def with_halves(tiling: Tiling, halves: int) -> Tiling:
+    return replace(tiling, halves=halves)
 
-_SMALL = (
-    Products(Tiling(64, 64, 1, depth=64, warps=8), Tiling(64, 64, 1, depth=64, warps=8)),
-    Products(Tiling(64, 64, 2, warps=8), Tiling(64, 64, 2, warps=8)),
-)
-_LARGE = (
-    Products(Tiling(128, 128, 1, depth=64, warps=8), Tiling(128, 64, 1, depth=64, warps=8)),
-    Products(Tiling(64, 64, 2), Tiling(128, 64, 2, warps=8)),
-)
 
-TABLE = {
-    80: Settings(2 * 108, _SMALL, _LARGE),
-    86: Settings(2 * 84, _SMALL, _LARGE),
-    90: Settings(2 * 132, _SMALL, _LARGE),
-}
+_SINGLE = Tiling(64, 64, 1, depth=64)
+_SPLIT = Tiling(64, 64, 2)
+
+
+def _both_sizes(processors: int) -> tuple[Settings, Settings]:
+    small = Products(_SINGLE, Tiling(64, 32, 1, depth=64)), Products(_SPLIT, Tiling(64, 32, 2))
+    large = (
+        Products(_SINGLE, Tiling(128, 64, 1, depth=64, warps=8)),
+        Products(_SPLIT, Tiling(128, 64, 2, warps=8)),
+    )
+    return Settings(2 * processors, *small, True), Settings(2 * processors, *large, False)
+
+
+# By compute capability: the settings below LARGE rows, and from there on.
+TABLE = {80: _both_sizes(108), 86: _both_sizes(84), 90: _both_sizes(132)}
+
+
+def look_up(capability: int, n: int) -> Settings:
+    """A chip that the table does not know gets the settings that ask the least of it."""
+    small, large = TABLE.get(capability, TABLE[86])
+    return large if n >= LARGE else small

@@ -46,7 +46,8 @@ class Result(NamedTuple):
     job: Job
     rows_at: Any  # (members, n, d)
     sigma_at: Any  # (members, n): each row's part.
-    exact_at: Any  # (programs, S.rows, d): float64 scratch.
+    exact_at: Any  # (exact_programs, S.rows, d): float64 scratch.
+    exact_programs: Any  # Hidden. The others stay idle on the exact route.
 
 
 @triton.jit
@@ -239,12 +240,16 @@ def _gather(
 ) -> None:
     job = to.job
     strips = (n + (S.rows - 1)) // S.rows
-    for task in tl.range(program, count(job.members) * strips, programs, disable_licm=True):
+    trusted, tasks = tl.load(doubt_at) == 0, count(job.members) * strips
+    programs = tl.where(trusted, programs, count(to.exact_programs))
+    for task in tl.range(
+        program, tl.where(program < programs, tasks, 0), programs, disable_licm=True
+    ):
         member, top = task // strips, task % strips * S.rows
         x = member_of(job.own, member, n, HALVES)
         place, factor = member * n.to(tl.int64) + top, x.inverse * scale
         rows_at = to.rows_at + place * x.d
-        if HALVES > 0 and tl.load(doubt_at) == 0:
+        if HALVES > 0 and trusted:
             sums = _add_splits(job, x, member, top, rows_at, 2 * factor, HALVES, S)
         else:
             exact_at = to.exact_at + program.to(tl.int64) * S.rows * x.d

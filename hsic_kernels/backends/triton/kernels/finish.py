@@ -62,6 +62,7 @@ def _estimate(
 def finish(
     totals_at: tl.tensor,
     offsets_at: tl.tensor,
+    wanted: tl.tensor,
     n: tl.tensor,
     diagonal: tl.tensor,
     row: tl.tensor,
@@ -69,14 +70,14 @@ def finish(
     scale: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Writes Estimator.offsets, and returns the value."""
+    """Returns the value, and writes Estimator.offsets if they are `wanted`."""
     estimate, k_sum, l_sum = _estimate(totals_at, n, diagonal, row, total, S)
     for start in range(0, n, S.chunk):
         rows = start + tl.arange(0, S.chunk)
         for side in tl.static_range(2):
             sums, own = _sums(totals_at, side, rows, n)
             offsets = (sums + own * diagonal) * row - (l_sum if side else k_sum) * total / 2
-            tl.store(offsets_at + n.to(tl.int64) * side + rows, offsets, rows < n)
+            tl.store(offsets_at + n.to(tl.int64) * side + rows, offsets, (rows < n) & wanted)
     return estimate * scale
 
 

@@ -177,10 +177,10 @@ def collect(
     if more == 0:  # noqa: SIM102  Triton's `and` would count the program regardless.
         if is_last(flags_at + _COLLECTED, strips):
             offsets_at += output * stride * 2
-            value = finish(totals_at, offsets_at, n, diagonal, row, total, scale, S)
+            value = finish(totals_at, offsets_at, True, n, diagonal, row, total, scale, S)
             tl.store(values_at + output, value)
             value_holds, gradients_hold = judge(totals_at, value, n, diagonal, row, total, scale, S)
-            tl.store(flags_at + _TRUSTED, (value_holds & gradients_hold).to(tl.int32))
+            tl.store(flags_at + _TRUSTED, value_holds.to(tl.int32))
             tl.store(doubt_at, 1, mask=not gradients_hold)
 
 
@@ -202,9 +202,11 @@ def sum_exactly(
     S: tl.constexpr,
 ) -> None:
     strips, stride = (n + (S.rows - 1)) // S.rows, n.to(tl.int64)
+    # Offsets must centre the very tiles that the backward pass will compute.
+    doubt = tl.load(x.notes_at).to(tl.int32) != 0
     for task in tl.range(tl.program_id(0), outputs * strips, tl.num_programs(0), disable_licm=True):
         output = task // strips
-        if tl.load(flags_at + output * _FLAGS + _TRUSTED) == 0:
+        if doubt | (tl.load(flags_at + output * _FLAGS + _TRUSTED) == 0):
             top = task % strips * S.rows
             first, count = tl.where(classes == 0, output, 0), tl.maximum(classes, 1)
             k_sums, l_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
@@ -226,4 +228,5 @@ def sum_exactly(
                 tl.store(own_at + stride * field + rows, 0, rows < n)
             if is_last(flags_at + output * _FLAGS + _SUMMED, strips):
                 to_at = offsets_at + output * stride * 2
-                tl.store(values_at + output, finish(own_at, to_at, n, 0, row, total, scale, S))
+                value = finish(own_at, to_at, doubt, n, 0, row, total, scale, S)
+                tl.store(values_at + output, value)

@@ -144,7 +144,7 @@ def _pack(
     if strip == 0:
         _write_note(x, centred != 0, S)
     if program == 0:
-        tl.store(source.notes_at + tl.arange(0, NOTE), tl.zeros([NOTE], tl.float32))
+        tl.store(source.notes_at + tl.arange(0, NOTE), 1.0 if S.halves == 0 else 0.0)
 
 
 @kernel

@@ -1,0 +1,246 @@
+"""What the Triton back end must do beyond the shared suite, as far as a CPU can show it."""
+
+import math
+import weakref
+from dataclasses import replace
+from unittest import mock
+
+import hard_inputs
+import numpy as np
+import pytest
+import torch
+from conftest import VARIANTS
+from helpers import KERNELS, assert_close, assert_matches_reference, randn, value_and_gradients
+from remote import Remote
+
+from hsic_kernels import IMQ, Gaussian, Linear, conditional_hsic, gram, hsic, reference
+from hsic_kernels.backends import BACKENDS, choose, interface
+from hsic_kernels.backends.interface import Gradient, State
+from hsic_kernels.backends.triton import TritonBackend
+from hsic_kernels.backends.triton.settings import LARGE, TABLE, Products, Tiling, look_up
+from hsic_kernels.problem import Operand, Problem
+
+if "triton" not in VARIANTS:
+    pytest.skip("needs Triton's interpreter", allow_module_level=True)
+
+import interpreter
+
+from hsic_kernels.backends.triton import launch
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Sets the back end's settings: those that suit the interpreter, with these changes."""
+
+    def use(**changes):
+        backend = TritonBackend(lambda *size: replace(interpreter.quick(*size), **changes))
+        monkeypatch.setitem(BACKENDS, "triton", backend)
+
+    return use
+
+
+def products(forward, backward):
+    single = Products(replace(forward, halves=1), replace(backward, halves=1))
+    return {"single": single, "split": Products(forward, backward)}
+
+
+@pytest.fixture
+def rounding(use):
+    """Tensor cores that truncate, in sums as long as the longest of any shipped setting."""
+    shipped = [settings.split for sizes in TABLE.values() for settings in sizes]
+    depth = max(tiling.depth for pair in shipped for tiling in pair)
+    cols = max(pair.backward.cols for pair in shipped)
+    use(**products(Tiling(128, 128, 2, depth), Tiling(128, cols, 2, depth, chunk=32)))
+    with interpreter.tensor_cores():
+        yield
+
+
+@pytest.mark.usefixtures("rounding")
+@pytest.mark.parametrize("kernel", ["gaussian", "imq", "linear"])
+@pytest.mark.parametrize("case", hard_inputs.HARD)
+def test_the_split_product_meets_the_contract(case, kernel):
+    x, y, sigma = hard_inputs.pair(case, 120, 32, dependence=0)
+    assert_matches_reference("hsic", (x, y), "triton", [True, False], kernel=KERNELS[kernel](sigma))
+
+
+def test_long_rows_do_not_pile_up_truncation(use):
+    # Two groups make the products large and of one sign.
+    x = randn(16, 8192) + 1.5 * randn(8192, seed=1) * (torch.arange(16) % 2)[:, None]
+    use(**products(Tiling(16, 16, 2, look_up(90, 16).split.forward.depth), Tiling(16, 16, 2)))
+    with interpreter.tensor_cores():
+        assert_close(gram(x, Linear(), backend="triton"), reference.gram(x, Linear()), 1e-6)
+    # Left to the tensor cores, the same sum misses the contract even where its inputs are exact.
+    halves = x.half().numpy()
+    inside = interpreter.tensor_core_product(halves, halves.T, np.zeros((16, 16)))
+    exact = reference.gram(x.half(), Linear())
+    assert (torch.from_numpy(inside) - exact).norm() > 1e-5 * exact.norm()
+
+
+def spy_on_launches(monkeypatch, really=True):
+    launches, run = [], launch.run
+
+    def spy(kernel, programs, tiling, *arguments):
+        launches.append((kernel.__name__, programs, arguments))
+        if really:
+            run(kernel, programs, tiling, *arguments)
+
+    monkeypatch.setattr(launch, "run", spy)
+    return launches
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", [*hard_inputs.TRAPS, hard_inputs.far_clusters])
+@pytest.mark.parametrize("backend", ["triton"])
+def test_usual_inputs_stay_on_the_tensor_cores(backend, monkeypatch, case, dtype):
+    launches = spy_on_launches(monkeypatch)
+    x, y, sigma = hard_inputs.pair(case, 100, 32, dependence=0)
+    hsic(x.to(dtype), y.to(dtype), Gaussian(sigma), backend=backend)
+    _, _, flags, doubt, *_ = {name: arguments for name, _, arguments in launches}["collect"]
+    assert flags.tolist()[1:3] == [0, 1]  # No program summed exactly, and the value is trusted.
+    assert doubt[0] == 0
+
+
+SHIPPED = sorted(
+    {p for sizes in TABLE.values() for s in sizes for p in (s.single, s.split)}, key=str
+)
+
+
+@pytest.mark.parametrize("tilings", SHIPPED, ids=range(len(SHIPPED)))
+def test_shipped_tiles_stay_in_bounds_in_any_order(use, tilings):
+    use(single=tilings, split=tilings, together=False)
+    x, y, sigma = hard_inputs.pair(hard_inputs.wild_duplicates, 131, 67)
+    dtype = torch.bfloat16 if tilings.forward.halves == 1 else torch.float32
+    inputs = x.to(dtype), y[:, :3].to(dtype)
+    with interpreter.strictly():
+        assert_matches_reference("hsic", inputs, "triton", [True, False], kernel=Gaussian(sigma))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_other_shipped_kernels_stay_in_bounds(monkeypatch, dtype):
+    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    x, bank = randn(35, 5, dtype=dtype), randn(2, 35, 3, seed=1, dtype=dtype)
+    with interpreter.strictly():
+        assert_matches_reference("conditional_hsic", (x, bank), "triton", [True, False])
+        assert_matches_reference("gram", (x,), "triton", kernel=Linear(), centered=True)
+
+
+TINY = products(Tiling(16, 16, 2, 16), Tiling(32, 16, 2, 16, chunk=16))
+
+
+@pytest.mark.parametrize("programs", [1, 12, 60])
+@pytest.mark.parametrize("budget", [0, 1 << 20])
+@pytest.mark.parametrize("backend", ["triton"])
+def test_work_is_split_over_classes_outputs_and_columns(backend, use, budget, programs):
+    use(**TINY, programs=programs, budget=budget)
+    q, bank = randn(2, 20, 16), randn(5, 20, 3, seed=1)
+    with interpreter.strictly():
+        for needs in [True, False], [True, True]:
+            assert_matches_reference("conditional_hsic", (q, bank), backend, needs, kernel=IMQ(4.0))
+        assert_matches_reference("hsic", (q[0], bank), backend, [True, False], kernel=IMQ(4.0))
+
+
+@pytest.mark.parametrize("n", [120, 135])
+def test_shifts_that_do_not_fit_the_budget_take_more_launches(use, monkeypatch, n):
+    use(**products(Tiling(16, 16, 2, 16), Tiling(256, 256, 2, 16, chunk=16)), budget=0)
+    launches = spy_on_launches(monkeypatch)
+    x, y = randn(2, n, 2)
+    with interpreter.strictly():
+        assert_matches_reference("hsic", (x, x * y), "triton", kernel=IMQ(1.0), unbiased=n > 128)
+    assert [name for name, *_ in launches].count("sum_tiles") == 2
+
+
+def test_the_exact_route_needs_no_kept_records(use):
+    use(budget=0)
+    x, y = randn(2, 60)
+    x = x - x.mean()
+    y = y - (x @ y / (x @ x) - 1e-4) * x
+    with interpreter.strictly():
+        inputs = x, y.repeat(2, 1)[..., None]
+        assert_matches_reference("conditional_hsic", inputs, "triton", kernel=Gaussian(100.0))
+
+
+@pytest.mark.parametrize(
+    ("function", "classes", "n", "d"),
+    [(hsic, 1, 64, 128), (hsic, 1, 512, 512), (conditional_hsic, 100, 256, 128)],
+)
+def test_training_sizes_take_six_launches(monkeypatch, function, classes, n, d):
+    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    launches = spy_on_launches(monkeypatch, really=False)
+    x, y = torch.empty(n, d), torch.empty(classes, n, d)
+    value_and_gradients(lambda *x: function(*x, Gaussian(1.0), backend="triton"), (x, y))
+    programs = {name: count for name, count, _ in launches}
+    assert len(launches) == 6
+    # A program for each tile, or for each of an H100's 132 processors.
+    assert programs["pull"] >= min((n // 128) ** 2, 132)
+    assert programs["sum_tiles"] >= min(classes * (n // 64) ** 2 // 2, 132)
+
+
+def on_meta(n, d, dtype):
+    """Forward and backward on tensors that have no values, so reading one back would raise."""
+    backend, sigma = TritonBackend(), torch.empty(1, dtype=torch.float64, device="meta")
+    x = Operand(torch.empty(1, n, d, dtype=dtype, device="meta"), sigma, "gaussian")
+    problem, values = Problem(x, x, False, False), sigma.new_empty(1, dtype=x.dtype)
+    kept = (interface.allocate(sigma, (size,), x.dtype) for size in backend.kept_sizes(problem))
+    state = State(interface.allocate(sigma, (1, 2, n), torch.float64), *kept)
+    to = Gradient(values.new_empty(1, n, d), sigma)
+    backend.hsic_forward(problem, values, state)
+    backend.hsic_backward(problem, state, values, to, to)
+    return backend, x, to
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_nothing_is_read_back_from_the_device(monkeypatch, dtype):
+    monkeypatch.setattr(launch, "run", mock.Mock())
+    backend, x, to = on_meta(100, 5, dtype)
+    matrices = to.data.new_empty(1, 100, 100)
+    backend.gram_forward(x, True, matrices)
+    backend.gram_backward(x, True, matrices, to)
+    backend.median(x, to.sigma, to.data)
+    assert launch.run.call_count > 10
+
+
+def test_a_million_rows_allocate_under_two_gibibytes(monkeypatch):
+    live, peak = {}, [0]
+
+    def allocate(like, shape, dtype):
+        tensor = like.new_empty(shape, dtype=dtype)
+        live[id(tensor)] = math.prod(shape) * dtype.itemsize
+        weakref.finalize(tensor, live.pop, id(tensor))
+        peak[0] = max(peak[0], sum(live.values()))
+        return tensor
+
+    monkeypatch.setattr(interface, "allocate", allocate)
+    monkeypatch.setattr(launch, "run", lambda *_: None)
+    on_meta(1_000_000, 128, torch.float32)
+    assert 1e9 < peak[0] < 2 << 30
+
+
+def test_rows_too_wide_are_refused():
+    x = torch.zeros(2, 1).expand(2, 16_000_001)
+    with pytest.raises(ValueError, match="up to 16000000 columns, got 16000001"):
+        gram(x, Linear(), backend="triton")
+
+
+def test_who_gets_it(monkeypatch):
+    gpu, card = torch.device("cuda"), mock.Mock(major=8, minor=9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    assert choose("auto", gpu) == "torch"  # Never the interpreter.
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    assert choose("auto", gpu) == "triton"
+    assert look_up(89, LARGE) == look_up(86, LARGE)
+    with pytest.raises(RuntimeError, match="NVIDIA GPUs, and the input is on cpu"):
+        choose("triton", torch.device("cpu"))
+    card.major, card.minor = 7, 5
+    assert choose("auto", gpu) == "torch"
+    with pytest.raises(RuntimeError, match=r"capability 8\.0 or later, and cuda has 7\.5"):
+        choose("triton", gpu)
+
+
+def test_the_bridge_that_takes_the_suite_to_a_gpu(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "triton", Remote(BACKENDS["triton"], torch.device("cpu")))
+    x, y = randn(9, 30).T[1:].expand(2, 29, 9), randn(2, 29, 3)
+    assert_matches_reference("hsic", (x, y), "triton")
+    assert_matches_reference("gram", (y,), "triton", centered=True)
