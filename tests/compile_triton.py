@@ -1,7 +1,8 @@
-"""Compiles the Triton kernels for a GPU that is not here, and prints what each one needs.
+"""Compiles the Triton kernels for GPUs that are not here, and prints what each one needs.
 
-The back end runs as usual on a stand-in for the driver, and each launch only compiles. So Triton
-sees the types, constants and alignments of a real launch.
+It fails if a kernel spills, asks for too much shared memory, misses the tensor cores, adds floats
+atomically, or is compiled again for another n. The back end runs as usual on a stand-in for the
+driver, and each launch only compiles, so Triton sees the types and alignments of a real launch.
 """
 
 import re
@@ -20,64 +21,65 @@ from hsic_kernels.backends import BACKENDS
 from hsic_kernels.backends.triton import TritonBackend, launch
 from hsic_kernels.backends.triton.settings import LARGE, TABLE, look_up
 
-# The most that one block may ask for, from the CUDA programming guide's table of limits.
+# The most that one block may ask for.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA"}
-RUN = launch.run
 MULTIPLYING = {"sum_tiles", "pull", "store_tiles"}
+RUN = launch.run
 
 
 class CompileOnly(TritonBackend):
-    def __init__(self, architecture):
+    def __init__(self, architecture, only=None):
         super().__init__(lambda _, n: look_up(architecture, n))
-        self.compiled = {}
-        target = GPUTarget("cuda", architecture, 32)
-        triton.runtime.driver.set_active(
-            SimpleNamespace(
-                get_current_device=lambda: architecture,
-                get_current_stream=lambda device: 0,
-                get_current_target=lambda: target,
-            )
+        self.compiled, self.only = {}, only
+        driver = SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
+        triton.runtime.driver.set_active(driver)
         launch.run, BACKENDS["triton"] = self.compile, self
 
     def obstacle(self, device):
         return None
 
     def compile(self, kernel, programs, tiling, *arguments):
-        compiled = RUN(kernel, programs, tiling, *arguments, warmup=True)
-        self.compiled[compiled.hash] = compiled, tiling
+        if not self.only or kernel.__name__ in self.only:
+            compiled = RUN(kernel, programs, tiling, *arguments, warmup=True)
+            self.compiled[compiled.hash] = compiled, tiling
 
 
-def every_launch(n, types):
+def every_launch(n, types, members=2, d=40):
     def backward(result):
         result.backward(torch.empty_like(result))
 
-    x, y = (torch.empty(2, n, 24, dtype=t, requires_grad=t.is_floating_point) for t in types)
+    x, y = (torch.empty(members, n, d, dtype=t, requires_grad=t.is_floating_point) for t in types)
     backward(hsic(x, y, Gaussian(1.0), backend="triton"))
     backward(conditional_hsic(x[0], y.detach(), Gaussian(1.0), backend="triton"))
     backward(gram(x, Gaussian(1.0), centered=True, backend="triton"))
     backward(gram(x[:, :40], backend="triton"))
 
 
-def inspect(compiled, tiling, architecture):
-    """Returns a line of the report, and whether the kernel passes."""
+def dump(compiled, what):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-        multiplies = compiled.name in MULTIPLYING and tiling.halves > 0
-        command[1] = "-sass"
-        lacks = multiplies and TENSOR_CORES[architecture] not in subprocess.check_output(
-            command, text=True, stderr=subprocess.DEVNULL
-        )
+        command = [triton.knobs.nvidia.cuobjdump.path, what, file.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+def inspect(compiled, tiling, architecture):
+    """Returns a line of the report, and whether the kernel passes."""
+    usage, instruction = dump(compiled, "-res-usage"), TENSOR_CORES[architecture]
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-    faults = [
-        *[f"SPILLS {stack} bytes"] * (stack > 0),
-        *["TOO MUCH SHARED MEMORY"] * (compiled.metadata.shared > SHARED_BYTES[architecture]),
-        *[f"NO {TENSOR_CORES[architecture]}"] * lacks,
-    ]
+    multiplies = compiled.name in MULTIPLYING and tiling.halves > 0
+    checks = {
+        f"SPILLS {stack} bytes": stack > 0,
+        "TOO MUCH SHARED MEMORY": compiled.metadata.shared > SHARED_BYTES[architecture],
+        f"NO {instruction}": multiplies and instruction not in dump(compiled, "-sass"),
+        "FLOATING-POINT ATOMICS": re.search(r"\b(atom|red)\.\S*\.b?f\d\d", compiled.asm["ptx"]),
+    }
+    faults = [fault for fault, found in checks.items() if found]
     line = (
         f"sm_{architecture} {compiled.name:12}{tiling.rows:4} x{tiling.cols:4}, {tiling.halves} "
         f"halves:{registers:4} registers,{compiled.metadata.shared / 1024:4.0f} KiB shared"
@@ -85,22 +87,32 @@ def inspect(compiled, tiling, architecture):
     return " ".join([line, *faults]), not faults
 
 
+def check(architecture, types, only):
+    backend = CompileOnly(architecture, only)
+    for n in 100, LARGE:
+        every_launch(n, types)
+    before = len(backend.compiled)
+    for n, members, d in (2, 3, 33), (64, 16, 64), (257, 2, 129), (LARGE + 1, 2, 48):
+        every_launch(n, types, members, d)
+    lines = [inspect(*entry, architecture) for entry in backend.compiled.values()]
+    if len(backend.compiled) > before:
+        lines.append((f"COMPILED AGAIN for other sizes: the last {len(lines) - before}", False))
+    print("\n".join(line for line, _ in lines), flush=True)
+    return all(passed for _, passed in lines)
+
+
 @click.command(help=__doc__)
 @click.option("--architecture", "architectures", type=int, multiple=True, default=tuple(TABLE))
-@click.option("--types", multiple=True, default=["float32", "bfloat16"], help="As float16,int64.")
+@click.option("--types", multiple=True, help="Of x and y, as float16 or float32,int64.")
 def main(architectures, types):
-    passed = True
-    for architecture in architectures:
-        backend = CompileOnly(architecture)
-        for names in types:
-            pair = [getattr(torch, name) for name in (2 * names.split(","))[:2]]
-            for n in 100, LARGE:
-                every_launch(n, pair)
-        for compiled, tiling in backend.compiled.values():
-            line, fine = inspect(compiled, tiling, architecture)
-            print(line, flush=True)
-            passed &= fine
-    sys.exit(not passed)
+    # The other kernels' settings are the same for both types.
+    plans = [(names, None) for names in types] or [("float32", None), ("bfloat16", MULTIPLYING)]
+    results = [
+        check(architecture, [getattr(torch, name) for name in (2 * names.split(","))[:2]], only)
+        for architecture in architectures
+        for names, only in plans
+    ]
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

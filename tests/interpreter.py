@@ -11,9 +11,17 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from hsic_kernels.backends.triton import launch
-from hsic_kernels.backends.triton.settings import Products, Settings, Tiling
+from hsic_kernels.backends.triton.settings import Products, Settings, Tiling, with_halves
 
 BUILDER = interpreter.interpreter_builder
+
+
+def products(forward, backward):
+    """The fields of Settings that hold these tilings."""
+    return {
+        name: Products(*(with_halves(tiling, halves) for tiling in (forward, forward, backward)))
+        for name, halves in (("single", 1), ("split", 2))
+    }
 
 
 def quick(capability, n):
@@ -21,10 +29,9 @@ def quick(capability, n):
     rows the forward ones are smaller: it takes three strips for a tile to have a mirror image."""
     side = min(max(1 << (n - 1).bit_length(), 16), 256)
     forward, exact = side if n <= 128 else 64, min(side, 64)
-    single, split = (
-        Products(Tiling(forward, forward, halves, 64), Tiling(side, side, halves, 64))
-        for halves in (1, 2)
-    )
+    single, split = products(
+        Tiling(forward, forward, depth=64), Tiling(side, side, depth=64)
+    ).values()
     square = Tiling(exact, exact, chunk=128, step=min((1 << 16) // exact**2, 32))
     strip = Tiling(side, side, chunk=256, step=2)
     return Settings(1, single, split, True, strip, strip, square, square)

@@ -64,7 +64,7 @@ def test_bandwidth_gradients(backend, kernel, case):
 @each_hard_input
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bits(backend, dtype, case, kernel):
-    x, y, sigma = hard_inputs.pair(case, 100, 20)
+    x, y, sigma = hard_inputs.pair(case, 100, 40)
     # Into float16's range, by a power of two. Small rows may then round to equal ones.
     scale = 2.0 ** (10 - torch.frexp(torch.cat([x, y]).abs().max()).exponent.item())
     x, y, kernel = (x * scale).to(dtype), (y * scale).to(dtype), KERNELS[kernel](sigma * scale)

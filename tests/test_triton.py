@@ -17,13 +17,14 @@ from hsic_kernels import IMQ, Gaussian, Linear, conditional_hsic, gram, hsic, re
 from hsic_kernels.backends import BACKENDS, choose, interface
 from hsic_kernels.backends.interface import Gradient, State
 from hsic_kernels.backends.triton import TritonBackend
-from hsic_kernels.backends.triton.settings import LARGE, TABLE, Products, Tiling, look_up
+from hsic_kernels.backends.triton.settings import LARGE, TABLE, Tiling, look_up
 from hsic_kernels.problem import Operand, Problem
 
 if "triton" not in VARIANTS:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
 
 import interpreter
+from interpreter import products
 
 from hsic_kernels.backends.triton import launch
 
@@ -39,11 +40,6 @@ def use(monkeypatch):
         monkeypatch.setitem(BACKENDS, "triton", backend)
 
     return use
-
-
-def products(forward, backward):
-    single = Products(replace(forward, halves=1), replace(backward, halves=1))
-    return {"single": single, "split": Products(forward, backward)}
 
 
 @pytest.fixture
@@ -95,26 +91,29 @@ def spy_on_launches(monkeypatch, really=True):
 @pytest.mark.parametrize("backend", ["triton"])
 def test_usual_inputs_stay_on_the_tensor_cores(backend, monkeypatch, case, dtype):
     launches = spy_on_launches(monkeypatch)
-    x, y, sigma = hard_inputs.pair(case, 100, 32, dependence=0)
+    x, y, sigma = hard_inputs.pair(case, 100, 40, dependence=0)
     hsic(x.to(dtype), y.to(dtype), Gaussian(sigma), backend=backend)
     _, _, flags, doubt, *_ = {name: arguments for name, _, arguments in launches}["collect"]
     assert flags.tolist()[1:3] == [0, 1]  # No program summed exactly, and the value is trusted.
     assert doubt[0] == 0
 
 
-SHIPPED = sorted(
-    {p for sizes in TABLE.values() for s in sizes for p in (s.single, s.split)}, key=str
+SHIPPED = list(
+    dict.fromkeys(p for both in TABLE.values() for s in both for p in (s.single, s.split))
 )
 
 
-@pytest.mark.parametrize("tilings", SHIPPED, ids=range(len(SHIPPED)))
-def test_shipped_tiles_stay_in_bounds_in_any_order(use, tilings):
-    use(single=tilings, split=tilings, together=False)
+@pytest.mark.parametrize("tilings", SHIPPED)
+@pytest.mark.parametrize("backend", ["triton"])
+def test_shipped_tiles_stay_in_bounds_in_any_order(backend, use, tilings):
+    use(single=tilings, split=tilings)
     x, y, sigma = hard_inputs.pair(hard_inputs.wild_duplicates, 131, 67)
     dtype = torch.bfloat16 if tilings.forward.halves == 1 else torch.float32
-    inputs = x.to(dtype), y[:, :3].to(dtype)
+    inputs = x.to(dtype), y[:, :6].view(-1, 2, 3).transpose(0, 1).to(dtype)
     with interpreter.strictly():
-        assert_matches_reference("hsic", inputs, "triton", [True, False], kernel=Gaussian(sigma))
+        assert_matches_reference(
+            "conditional_hsic", inputs, backend, [True, False], kernel=Gaussian(sigma)
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

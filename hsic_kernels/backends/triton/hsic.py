@@ -10,7 +10,7 @@ from hsic_kernels.backends.triton.kernels import forward as kernels
 from hsic_kernels.backends.triton.kernels import weights
 from hsic_kernels.backends.triton.kernels.arguments import hide
 from hsic_kernels.backends.triton.layout import Plan, Sizes, divide_up
-from hsic_kernels.backends.triton.settings import Settings
+from hsic_kernels.backends.triton.settings import Settings, with_halves
 from hsic_kernels.problem import Operand, Problem
 
 # Fewer shifts in a launch would read the rows from memory faster than the tensor cores use them.
@@ -37,7 +37,7 @@ def forward(problem: Problem, values: Tensor, state: State, settings: Settings) 
         pack_sides([x, y], 0, True, settings)
         flags.zero_()
     else:
-        plan, tiling = Plan.of(problem, settings), settings.products(halves).forward
+        plan = Plan.of(problem, settings)
         x, _ = _open(problem.x, state.kept_x, plan.kept[0], halves)
         y, means = _open(problem.y, state.kept_y, plan.kept[1], halves)
         pack_sides([x, y], halves, True, settings)
@@ -50,7 +50,7 @@ def forward(problem: Problem, values: Tensor, state: State, settings: Settings) 
             launch.run(
                 kernels.sum_tiles,
                 plan.shares * plan.groups * plan.strips * count,
-                tiling,
+                plan.tiling,
                 *(x.input, y.input, sums, doubt if means is None else means, flags),
                 *(n, outputs, plan.shares, classes, plan.groups, first, count),
                 *(int(means is not None), problem.average),
@@ -58,7 +58,7 @@ def forward(problem: Problem, values: Tensor, state: State, settings: Settings) 
             launch.run(
                 kernels.collect,
                 outputs * divide_up(n, settings.collect.rows),
-                settings.collect,
+                with_halves(settings.collect, halves),
                 *(sums, totals, flags, doubt, values, state.offsets),
                 *(n, plan.groups, first, count, int(first + count < shifts), *estimator),
             )

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from hsic_kernels.backends.triton.settings import Settings
+from hsic_kernels.backends.triton.settings import Settings, Tiling
 from hsic_kernels.problem import Operand, Problem
 
 NOTE, ROW_PAD, COLUMN_PAD = 4, 256, 16
@@ -31,9 +31,12 @@ def padded(d: int) -> int:
 
 
 def halves(*operands: Operand) -> int:
-    """One float16 has three bits more than a bfloat16, which is enough to centre it."""
+    """One float16 has three bits more than a bfloat16, which is enough to centre it. But in short
+    rows its rounding does not average out, and the second half costs little."""
     types = {x.data.dtype for x in operands}
-    return 0 if torch.float64 in types else 1 if types == {torch.bfloat16} else 2
+    if torch.float64 in types:
+        return 0
+    return 1 if types == {torch.bfloat16} and max(x.data.shape[2] for x in operands) > 32 else 2
 
 
 def distinct(x: Operand) -> int:
@@ -59,6 +62,7 @@ class Sizes(NamedTuple):
 class Plan(NamedTuple):
     """How the forward pass of a problem that is not float64 is cut up."""
 
+    tiling: Tiling
     strips: int
     groups: int  # Of classes.
     shares: int  # Of outputs.
@@ -67,7 +71,10 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, settings: Settings) -> "Plan":
         n, outputs, parts = problem.n, problem.outputs, halves(problem.x, problem.y)
-        strips = divide_up(n, settings.products(parts).forward.rows)
+        tiling = (
+            settings.products(parts).mean if problem.average else settings.products(parts).forward
+        )
+        strips = divide_up(n, tiling.rows)
         groups, shares, means = 1, outputs, 0
         if problem.average:
             # Each group computes every K again, and each share every L.
@@ -80,4 +87,4 @@ class Plan(NamedTuple):
             notes, records, _ = Sizes.of(x, parts)
             return Sizes(notes, *(m if 4 * m <= settings.budget else 0 for m in (records, means)))
 
-        return cls(strips, groups, shares, (kept(problem.x, 0), kept(problem.y, means)))
+        return cls(tiling, strips, groups, shares, (kept(problem.x, 0), kept(problem.y, means)))

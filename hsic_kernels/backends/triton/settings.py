@@ -5,7 +5,7 @@ tests/compile_triton.py checks.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 LARGE = 2048  # Rows. Below this, a call is bound by its launches and by filling the chip.
@@ -27,9 +27,10 @@ class Tiling:
 
 
 class Products(NamedTuple):
-    """The tilings of the kernels that use tensor cores. The forward one is square."""
+    """The tilings of the kernels that use tensor cores. The forward ones are square."""
 
     forward: Tiling
+    mean: Tiling  # Forward, with a mean over classes in registers.
     backward: Tiling
 
 
@@ -54,21 +55,31 @@ def with_halves(tiling: Tiling, halves: int) -> Tiling:
     return replace(tiling, halves=halves)
 
 
-_SINGLE = Tiling(64, 64, 1, depth=64)
-_SPLIT = Tiling(64, 64, 2)
+_SINGLE, _SPLIT = Tiling(64, 64, 1, depth=64), Tiling(64, 64, 2)
+_SPLIT_SMALL = Tiling(64, 32, 2, chunk=32)
 
 
-def _both_sizes(processors: int) -> tuple[Settings, Settings]:
-    small = Products(_SINGLE, Tiling(64, 32, 1, depth=64)), Products(_SPLIT, Tiling(64, 32, 2))
+def _ampere(processors: int) -> tuple[Settings, Settings]:
+    single = partial(Products, _SINGLE, _SINGLE)
+    split = partial(Products, _SPLIT, Tiling(32, 32, 2))
+    small = single(Tiling(64, 32, 1, chunk=32)), split(_SPLIT_SMALL)
     large = (
-        Products(_SINGLE, Tiling(128, 64, 1, depth=64, warps=8)),
-        Products(_SPLIT, Tiling(128, 64, 2, warps=8)),
+        single(Tiling(128, 64, 1, chunk=32, warps=8)),
+        split(Tiling(128, 64, 2, chunk=32, warps=8)),
     )
     return Settings(2 * processors, *small, True), Settings(2 * processors, *large, False)
 
 
+def _hopper(processors: int) -> tuple[Settings, Settings]:
+    single = partial(Products, _SINGLE, replace(_SINGLE, warps=8))
+    split = partial(Products, _SPLIT, _SPLIT)
+    small = single(Tiling(64, 32, 1, depth=64)), split(_SPLIT_SMALL)
+    large = single(Tiling(128, 64, 1, depth=64, warps=8)), split(Tiling(128, 64, 2, warps=8))
+    return Settings(2 * processors, *small, True), Settings(2 * processors, *large, False)
+
+
 # By compute capability: the settings below LARGE rows, and from there on.
-TABLE = {80: _both_sizes(108), 86: _both_sizes(84), 90: _both_sizes(132)}
+TABLE = {80: _ampere(108), 86: _ampere(84), 90: _hopper(132)}
 
 
 def look_up(capability: int, n: int) -> Settings:

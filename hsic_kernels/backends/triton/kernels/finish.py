@@ -116,8 +116,14 @@ def judge(
     scale: tl.tensor,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Whether the value and the gradients meet the contract. Each entry is off by a few parts in
-    1e7, at random, and the limits are those of csrc/cpu/forward.h. A NaN passes none of them."""
+    """Whether the value and the gradients meet the contract. A NaN passes no limit.
+
+    With two halves, each entry is off by a few parts in 1e7, at random, and the limits are those
+    of csrc/cpu/forward.h. One half leaves less room, even under the contract for 16 bits.
+    """
+    VALUE: tl.constexpr = 6 if S.halves == 2 else 2
+    GRADIENT: tl.constexpr = 1000 if S.halves == 2 else 30
+    CENTRING: tl.constexpr = 200**2 if S.halves == 2 else 20**2
     size = tl.abs(value)
     if diagonal == 0:
         inverse = 1 / n.to(tl.float64)
@@ -128,7 +134,6 @@ def judge(
     terms = tl.sqrt(kk) * tl.sqrt(ll) / n * scale
     # Near a zero, a value shrinks as the square of its gradient. And a gradient is made from a
     # centred matrix, of which centring may have left little.
-    gradients_hold = (
-        (terms <= size * 1000) & (kk <= kk_centred * 40000) & (ll <= ll_centred * 40000)
-    )
-    return terms <= size * 6, gradients_hold & (kk + ll + size < float("inf"))
+    centring_holds = (kk <= kk_centred * CENTRING) & (ll <= ll_centred * CENTRING)
+    finite = kk + ll + size < float("inf")
+    return terms <= size * VALUE, (terms <= size * GRADIENT) & centring_holds & finite
