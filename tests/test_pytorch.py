@@ -7,7 +7,7 @@ import itertools
 import hard_inputs
 import pytest
 import torch
-from helpers import KERNELS, assert_close, randn, value_and_gradients
+from helpers import KERNELS, assert_close, assert_matches_reference, randn, value_and_gradients
 from torch import nn
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
@@ -97,6 +97,13 @@ def test_backward_twice(backend):
     x, bank = randn(70, 64).requires_grad_(), randn(3, 70, 64, seed=1)
     loss = conditional_hsic(x, bank, backend=backend) + hsic(x, bank[0], backend=backend)
     assert torch.equal(*(torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2)))
+
+
+def test_a_hook_may_change_the_strides_of_saved_tensors(backend):
+    x, y = randn(70, 64).expand(3, 70, 64), randn(3, 70, 4, seed=1)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        assert_matches_reference("hsic", (x, y), backend, kernel=Gaussian(8.0))
+        assert_matches_reference("conditional_hsic", (y[0], x), backend, kernel=Gaussian(8.0))
 
 
 def test_changing_an_input_before_backward_is_an_error():

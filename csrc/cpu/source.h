@@ -48,6 +48,9 @@ class Source {
       computed_ = block.first_tile;
       reader_->seek(0, block, {Stored<T>::room_for_pairs, to}, team_);
       team_.each(block.tiles(), [&](Index t) { reader_->pairs(block.tile(t), nullptr); });
+      // A hook on saved tensors may hand the backward pass a copy, whose members are apart.
+      for (Index member = 1; kept_pairs_ && member < input_.count; ++member)
+        std::copy_n(to, block.tiles() * kTileSize, to + member * grid_.tiles() * kTileSize);
     }
     return {Stored<T>::pairs, to};
   }
