@@ -1,4 +1,4 @@
-"""Triton's interpreter, made quick enough for the whole suite, and as strict as a GPU on request."""
+"""Triton's interpreter, made quick enough for the suite, and as strict as a GPU on request."""
 
 import dataclasses
 from contextlib import contextmanager

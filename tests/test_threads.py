@@ -9,7 +9,6 @@ from helpers import assert_matches_reference, randn, value_and_gradients
 
 from hsic_kernels import Gaussian, conditional_hsic, gram, hsic
 
-
 pytestmark = pytest.mark.lengthy
 
 

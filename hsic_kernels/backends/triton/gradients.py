@@ -9,7 +9,8 @@ from hsic_kernels.backends.interface import Gradient
 from hsic_kernels.backends.triton import launch
 from hsic_kernels.backends.triton.inputs import Side, scratch
 from hsic_kernels.backends.triton.kernels.arguments import hide
-from hsic_kernels.backends.triton.kernels.backward import Job, Result, gather, pull
+from hsic_kernels.backends.triton.kernels.gather import Result, gather
+from hsic_kernels.backends.triton.kernels.pull import Job, pull
 from hsic_kernels.backends.triton.kernels.weights import Terms
 from hsic_kernels.backends.triton.layout import divide_up, padded
 from hsic_kernels.backends.triton.settings import Settings, Tiling

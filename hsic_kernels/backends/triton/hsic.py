@@ -105,31 +105,27 @@ def backward(
     sides, means = _reopen(problem, state, (to[0].wanted, to[1].wanted), settings)
     incoming, classes = incoming.to(problem.dtype), problem.y.members
 
-    def terms(own: int, source: int, each: int) -> weights.Terms:
+    def request(own: int) -> gradients.Request:
         averaged = problem.average and own == 1
         alone = not averaged and sides[own].operand.members == outputs
-        counts = source, each, 1 if alone else outputs, alone, classes if averaged else each
-        strides = (1 - own) * n, 2 * n, incoming.stride(0), 0, 0, 0
-        pointers = incoming if means is None else means, state.offsets, incoming
-        return weights.Terms(sides[1 - own].input, *pointers, *hide(*counts, *strides))
+        partners = 1 if alone else outputs
 
-    requests = []
-    for own, gradient in enumerate(to):
-        if not gradient.wanted:
-            continue
-        partners = 1 if sides[own].operand.members == outputs else outputs
-        if not problem.average or own == 1:
-            fast = exact = terms(own, weights.PARTNER.value, 1)
-        else:
-            fast = exact = terms(own, weights.CLASSES.value, classes)
-            partners = classes
-            if means is not None:
-                fast, partners = (
-                    terms(own, weights.KEPT.value, means.numel() // layout.padded(n) ** 2),
-                    1,
-                )
-        requests.append(gradients.Request(sides[own], gradient, fast, exact, partners))
+        def terms(source: int, each: int) -> weights.Terms:
+            pointers = incoming if means is None else means, state.offsets, incoming
+            counts = source, each, partners, alone, classes if averaged else each
+            strides = (1 - own) * n, 2 * n, incoming.stride(0), 0, 0, 0
+            return weights.Terms(sides[1 - own].input, *pointers, *hide(*counts, *strides))
 
+        if not problem.average or averaged:
+            partner = terms(weights.PARTNER.value, 1)
+            return gradients.Request(sides[own], to[own], partner, partner, partners)
+        again = terms(weights.CLASSES.value, classes)
+        if means is None:
+            return gradients.Request(sides[own], to[own], again, again, classes)
+        kept = terms(weights.KEPT.value, means.numel() // layout.padded(n) ** 2)
+        return gradients.Request(sides[own], to[own], kept, again, 1)
+
+    requests = [request(own) for own in (0, 1) if to[own].wanted]
     doubt = state.kept_x if halves else sides[0].input.notes_at
     diagonal, _, _, scale = problem.estimator
     options = gradients.Options(halves, doubt, diagonal, True, scale)

@@ -37,7 +37,7 @@ class Side(NamedTuple):
         dtype = x.data.dtype
         if dtype not in _READABLE:
             dtype = torch.float64 if dtype in WIDE_INTEGERS else torch.float32
-        data, step = convert(x.data, dtype), int(layout.distinct(x) > 1)
+        data, step = convert(x.data, dtype), int(x.members > 1)
         sigma = scratch(data, 1, torch.float64) if x.sigma is None else x.sigma
         sigma_stride = sigma.stride(0) if sigma.shape[0] > 1 else 0
         strides = data.stride(1), data.stride(0) * step, sigma_stride, step
@@ -56,5 +56,5 @@ def pack_sides(sides: list[Side], halves: int, centred: bool, settings: Settings
     """Writes the notes and records of one or two sides."""
     tiling, n = with_halves(settings.pack, halves), sides[0].operand.data.shape[1]
     strips = layout.divide_up(n, tiling.rows) if halves else 1
-    jobs = [(side.input, layout.distinct(side.operand) * strips) for side in sides]
+    jobs = [(side.input, side.operand.members * strips) for side in sides]
     launch.run_jobs(pack, jobs, tiling, strips, n, int(centred))

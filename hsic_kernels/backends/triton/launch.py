@@ -37,7 +37,10 @@ def _prepared(tiling: Tiling) -> tuple[Any, dict[str, Any]]:
 def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, warmup: bool = False) -> Any:
     """With `warmup`, it only compiles."""
     constants, options = _prepared(tiling)
-    return kernel.run(*arguments, constants, grid=(programs,), warmup=warmup, **options)
+    compiled = kernel.run(*arguments, constants, grid=(programs,), warmup=warmup, **options)
+    # Checking on every launch that no global has changed would take longer than the launch.
+    kernel.used_global_vals = {}
+    return compiled
 
 
 def run_jobs(kernel: Any, jobs: Sequence[tuple[Any, int]], tiling: Tiling, *arguments: Any) -> None:

@@ -8,7 +8,8 @@ padded with zeros to a multiple of ROW_PAD. The float16 halves follow as (blocks
 halves, COLUMN_PAD), so that a thread finds its part of a tile at constant offsets from one pointer.
 
 State.kept_x and State.kept_y hold an input's notes, then its records if they fit the budget. After
-those, kept_y holds the mean over classes if that fits.
+those, kept_y holds the mean over classes if that fits. None of this may depend on strides, which a
+hook on saved tensors can change between forward and backward.
 """
 
 from typing import NamedTuple
@@ -39,10 +40,6 @@ def halves(*operands: Operand) -> int:
     return 1 if types == {torch.bfloat16} and max(x.data.shape[2] for x in operands) > 32 else 2
 
 
-def distinct(x: Operand) -> int:
-    return 1 if x.repeated else x.members
-
-
 class Sizes(NamedTuple):
     """In float32 numbers."""
 
@@ -56,7 +53,7 @@ class Sizes(NamedTuple):
         record = (
             2 * divide_up(n, ROW_PAD) * ROW_PAD + n * (padded(d) // 2) * halves if halves else 0
         )
-        return cls((1 + distinct(x)) * NOTE, distinct(x) * record)
+        return cls((1 + x.members) * NOTE, x.members * record)
 
 
 class Plan(NamedTuple):

@@ -56,13 +56,12 @@ def with_halves(tiling: Tiling, halves: int) -> Tiling:
 
 
 _SINGLE, _SPLIT = Tiling(64, 64, 1, depth=64), Tiling(64, 64, 2)
-_SPLIT_SMALL = Tiling(64, 32, 2, chunk=32)
 
 
 def _ampere(processors: int) -> tuple[Settings, Settings]:
     single = partial(Products, _SINGLE, _SINGLE)
     split = partial(Products, _SPLIT, Tiling(32, 32, 2))
-    small = single(Tiling(64, 32, 1, chunk=32)), split(_SPLIT_SMALL)
+    small = single(Tiling(64, 32, 1, chunk=32)), split(Tiling(64, 32, 2, chunk=32, stages=2))
     large = (
         single(Tiling(128, 64, 1, chunk=32, warps=8)),
         split(Tiling(128, 64, 2, chunk=32, warps=8)),
@@ -73,7 +72,7 @@ def _ampere(processors: int) -> tuple[Settings, Settings]:
 def _hopper(processors: int) -> tuple[Settings, Settings]:
     single = partial(Products, _SINGLE, replace(_SINGLE, warps=8))
     split = partial(Products, _SPLIT, _SPLIT)
-    small = single(Tiling(64, 32, 1, depth=64)), split(_SPLIT_SMALL)
+    small = single(Tiling(64, 32, 1, depth=64)), split(Tiling(64, 32, 2, chunk=32))
     large = single(Tiling(128, 64, 1, depth=64, warps=8)), split(Tiling(128, 64, 2, warps=8))
     return Settings(2 * processors, *small, True), Settings(2 * processors, *large, False)
 

@@ -39,7 +39,7 @@ def count(hidden: tl.tensor) -> tl.tensor:
 
 
 class Input(NamedTuple):
-    """An operand. Integers are hidden, and a member stride is 0 where the members are the same."""
+    """An operand. Integers are hidden. One member alone has strides of 0, and so broadcasts."""
 
     data_at: Any  # Columns are adjacent.
     sigma_at: Any

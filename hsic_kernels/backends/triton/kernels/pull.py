@@ -1,10 +1,9 @@
-"""The gradients, from the tiles of W in weights.py.
+"""W X and the row sums of W, from the tiles of weights.py.
 
-As in FlashAttention, a program of `pull` owns a strip of rows, walks along it, computes each tile
-again and multiplies it into W X at once. It adds to its own rows in memory, chunk by chunk, so no
-tile is computed twice however large d is. With few strips, several programs split the walk, each
-into its own buffer, and `gather` adds those in a fixed order. If the forward pass had doubts, `pull`
-does nothing and `gather` does it all in float64.
+As in FlashAttention, a program owns a strip of rows, walks along it, computes each tile again and
+multiplies it into W X at once. It adds to its own rows in memory, chunk by chunk, so no tile is
+computed twice however large d is. With few strips, several programs split the walk, each into a
+buffer of its own.
 """
 
 from typing import Any, NamedTuple
@@ -12,9 +11,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.triton.kernels import exact, near, tiles
+from hsic_kernels.backends.triton.kernels import near, tiles
 from hsic_kernels.backends.triton.kernels.arguments import (
-    LINEAR,
     Input,
     Member,
     count,
@@ -38,16 +36,6 @@ class Job(NamedTuple):
     shares: Any
     wants_rows: Any
     wants_sigma: Any
-
-
-class Result(NamedTuple):
-    """Where a job's gradients go."""
-
-    job: Job
-    rows_at: Any  # (members, n, d)
-    sigma_at: Any  # (members, n): each row's part.
-    exact_at: Any  # (exact_programs, S.rows, d): float64 scratch.
-    exact_programs: Any  # Hidden. The others stay idle on the exact route.
 
 
 @triton.jit
@@ -152,131 +140,3 @@ def pull(
             _walk(first, program, n, diagonal, centred, S)
         else:
             _walk(second, program - first_programs, n, diagonal, centred, S)
-
-
-@triton.jit
-def _add_splits(
-    job: Job,
-    x: Member,
-    member: tl.tensor,
-    top: tl.tensor,
-    rows_at: tl.tensor,
-    factor: tl.tensor,
-    HALVES: tl.constexpr,
-    S: tl.constexpr,
-) -> tl.tensor:
-    """Writes the rows' gradients, and returns the row sums of W∘s."""
-    splits, height = count(job.walks) * count(job.shares), x.n.to(tl.int64)
-    place, step = member * height, count(job.members) * height
-    rows = top + tl.arange(0, S.rows)
-    row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
-    for split in range(splits):
-        sums_at = job.sums_at + 2 * (place + split * step) + rows
-        row_sums += tl.load(sums_at, rows < x.n, other=0)
-        sigma_sums += tl.load(sums_at + x.n, rows < x.n, other=0)
-    units = tl.load(x.units_at + rows, rows < x.n, other=0)
-    own = tl.where(x.kind == LINEAR, 0, row_sums * units).to(tl.float32)[:, None]
-
-    for start in range(0, x.width * count(job.wants_rows), S.chunk):
-        columns = start + tl.arange(0, S.chunk)
-        inside = (rows[:, None] < x.n) & (columns[None, :] < x.width)
-        high, low = load_halves(x, top, start, S.rows, S.chunk, HALVES)
-        packed = high.to(tl.float32) + low.to(tl.float32) if HALVES == 2 else high.to(tl.float32)
-        pulled = -own * packed
-        for split in range(splits):
-            pulled_at = job.pulled_at + (place + split * step + rows[:, None]) * x.width
-            pulled += tl.load(pulled_at + columns[None, :], inside, other=0)
-        inside &= columns[None, :] < x.d
-        tl.store(
-            rows_at + (tl.arange(0, S.rows)[:, None] * x.d + columns[None, :]),
-            pulled * factor,
-            inside,
-        )
-    return sigma_sums
-
-
-@triton.jit
-def _walk_exactly(
-    job: Job,
-    x: Member,
-    member: tl.tensor,
-    top: tl.tensor,
-    rows_at: tl.tensor,
-    exact_at: tl.tensor,
-    factor: tl.tensor,
-    diagonal: tl.tensor,
-    centred: tl.tensor,
-    S: tl.constexpr,
-) -> tl.tensor:
-    """The same from the inputs."""
-    wanted = x.d * count(job.wants_rows)
-    tiles.clear_strip(exact_at, x.n - top, wanted, S)
-    sigma_sums = tl.zeros([S.rows], tl.float64)
-    for left in tl.range(0, x.n, S.cols, disable_licm=True):
-        w, s = weights(x, job.terms, member, 0, 1, top, left, diagonal, centred, S)
-        sigma_sums += tl.sum(w * s, 1)
-        if wanted > 0:
-            exact.pull(x, w, top, left, x.inverse, x.kind == LINEAR, centred, exact_at, S)
-    tl.debug_barrier()
-    for start in range(0, wanted, S.chunk):
-        rows, columns = tl.arange(0, S.rows)[:, None], start + tl.arange(0, S.chunk)[None, :]
-        places, inside = rows * x.d + columns, (rows < x.n - top) & (columns < x.d)
-        tl.store(rows_at + places, tl.load(exact_at + places, inside) * factor, inside)
-    return sigma_sums
-
-
-@triton.jit
-def _gather(
-    to: Result,
-    program: tl.tensor,
-    programs: tl.tensor,
-    doubt_at: tl.tensor,
-    n: tl.tensor,
-    diagonal: tl.tensor,
-    centred: tl.tensor,
-    scale: tl.tensor,
-    HALVES: tl.constexpr,
-    S: tl.constexpr,
-) -> None:
-    job = to.job
-    strips = (n + (S.rows - 1)) // S.rows
-    trusted, tasks = tl.load(doubt_at) == 0, count(job.members) * strips
-    programs = tl.where(trusted, programs, count(to.exact_programs))
-    for task in tl.range(
-        program, tl.where(program < programs, tasks, 0), programs, disable_licm=True
-    ):
-        member, top = task // strips, task % strips * S.rows
-        x = member_of(job.own, member, n, HALVES)
-        place, factor = member * n.to(tl.int64) + top, x.inverse * scale
-        rows_at = to.rows_at + place * x.d
-        if HALVES > 0 and trusted:
-            sums = _add_splits(job, x, member, top, rows_at, 2 * factor, HALVES, S)
-        else:
-            exact_at = to.exact_at + program.to(tl.int64) * S.rows * x.d
-            sums = _walk_exactly(
-                job, x, member, top, rows_at, exact_at, 2 * factor, diagonal, centred, S
-            )
-        rows = tl.arange(0, S.rows)
-        wanted = (rows < n - top) & (count(job.wants_sigma) != 0)
-        tl.store(to.sigma_at + place + rows, sums * factor, wanted)
-
-
-@kernel
-def gather(
-    first: Result,
-    second: Result,
-    first_programs: tl.int32,
-    doubt_at: tl.tensor,
-    n: tl.int32,
-    diagonal: tl.int32,
-    centred: tl.int32,
-    scale: tl.float64,
-    HALVES: tl.constexpr,  # Of the records. Without any, it takes the exact route.
-    S: tl.constexpr,
-) -> None:
-    program = tl.program_id(0)
-    if second is None or program < first_programs:
-        _gather(first, program, first_programs, doubt_at, n, diagonal, centred, scale, HALVES, S)
-    else:
-        program, programs = program - first_programs, tl.num_programs(0) - first_programs
-        _gather(second, program, programs, doubt_at, n, diagonal, centred, scale, HALVES, S)

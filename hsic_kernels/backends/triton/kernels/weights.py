@@ -93,16 +93,14 @@ def _offsets(
     SIZE: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What centres this share of G. An offset's rounding would add up along its row, so it comes in two parts."""
+    """What centres this share of G. It comes in two parts, as its rounding adds up along a row."""
     rows, total = tl.arange(0, SIZE), tl.zeros([SIZE], tl.float64)
     each = count(terms.each)
     for term in tl.range(share, count(terms.outputs) * each, shares, disable_licm=True):
         output = own + term // each
         offsets_at = terms.offsets_at + stride(terms.offsets_stride) * output
-        offsets = tl.load(
-            offsets_at + stride(terms.offsets_start) + first + rows, rows < n - first, 0
-        )
-        total += offsets * _weight(terms, output, TYPE)
+        offsets_at += stride(terms.offsets_start) + first
+        total += tl.load(offsets_at + rows, rows < n - first, 0) * _weight(terms, output, TYPE)
     return total.to(TYPE), (total - total.to(TYPE)).to(TYPE)
 
 
