@@ -1,9 +1,12 @@
+import json
 import os
 import random
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.version import Version
 
 # Before Triton is imported, which reads it once.
 if not torch.cuda.is_available():
@@ -21,6 +24,9 @@ pytest.register_assert_rewrite("helpers")
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 INTERPRETED = DEVICE.type == "cpu"
+NO_TRITON = BACKENDS["triton"].obstacle(DEVICE)
+if INTERPRETED and NO_TRITON is None and Version(version("triton")) < Version("3.8"):
+    NO_TRITON = "the tests hook into the interpreter of Triton 3.8"
 
 
 def triton_variants():
@@ -46,7 +52,7 @@ VARIANTS = {f"cpp-{name}": CppBackend(name) for name in native.instruction_sets(
     "torch": TorchBackend(),
     "torch-small": TorchBackend(entries=96 * 96),
 }
-if BACKENDS["triton"].obstacle(DEVICE) is None:
+if NO_TRITON is None:
     VARIANTS |= triton_variants()
 if DEVICE.type == "cuda":
     VARIANTS["torch-gpu"] = Remote(TorchBackend(), DEVICE)
@@ -55,6 +61,19 @@ DEFAULTS = ["cpp", *(name for name in VARIANTS if name in ("triton", "triton-gpu
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Interpret every case with Triton.")
+    parser.addoption("--outcomes", help="Append each test's outcome to this file, as it comes.")
+
+
+def pytest_configure(config):
+    class Log:
+        def pytest_runtest_logreport(self, report):
+            if report.when == "call" or not report.passed:
+                line = json.dumps([report.nodeid, report.outcome, report.longreprtext[-1500:]])
+                with open(config.getoption("outcomes"), "a", encoding="utf-8") as file:
+                    print(line, file=file)
+
+    if config.getoption("outcomes") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Log())
 
 
 def pytest_collection_modifyitems(config, items):
@@ -77,8 +96,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_report_header():
-    obstacle = BACKENDS["triton"].obstacle(DEVICE)
-    return f"back ends: {', '.join(VARIANTS)}" + (f"; no triton: {obstacle}" if obstacle else "")
+    return f"back ends: {', '.join(VARIANTS)}" + (f"; no triton: {NO_TRITON}" if NO_TRITON else "")
 
 
 def _select(request, monkeypatch):

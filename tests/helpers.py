@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -82,6 +83,7 @@ def assert_matches_reference(name, inputs, backend, needs=None, **options):
 
 def run_python(*arguments, **options):
     """Returns the finished process, which must have succeeded."""
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    options |= {"env": os.environ | {"TRITON_INTERPRET": "0"}, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, *arguments], **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import NO_TRITON, VARIANTS
 from helpers import run_python
 
 import hsic_kernels
@@ -15,11 +16,13 @@ from hsic_kernels.backends import BACKENDS
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_report_checks_each_back_end(capsys):
+def test_the_report_checks_each_back_end(capsys, monkeypatch):
+    if NO_TRITON:
+        monkeypatch.delitem(BACKENDS, "triton")
     assert report.main() == 0
     output = capsys.readouterr().out
     assert f"hsic-kernels {hsic_kernels.__version__}, torch " in output
-    assert all(re.search(rf"{name} +ok", output) for name in BACKENDS)
+    assert all(re.search(rf"{name} +ok", output) for name in {v.split("-")[0] for v in VARIANTS})
 
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
@@ -31,6 +34,7 @@ def test_the_report_catches_a_wrong_back_end(capsys, monkeypatch, factor):
         matrices *= factor
 
     monkeypatch.setattr(BACKENDS["cpp"], "gram_forward", wrong)
+    monkeypatch.delitem(BACKENDS, "triton")
     assert report.main() == 1
     assert re.search(r"cpp +FAILED", capsys.readouterr().out)
 
@@ -55,11 +59,11 @@ def test_a_missing_native_library_is_reported_once(tmp_path, file, reason):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.large
-def test_memory_is_far_below_a_gram_matrix(default_backend):
+@pytest.mark.parametrize("name", ["cpp", "torch"])
+def test_memory_is_far_below_a_gram_matrix(name):
     # One float32 Gram matrix would be 549 MiB.
     script = ROOT / "benchmarks" / "peak_memory.py"
-    done = run_python(script, "--rows", "12000", "--backend", default_backend)
+    done = run_python(script, "--rows", "12000", "--backend", name)
     assert 0 < float(done.stdout) < 256
 
 

@@ -1,0 +1,167 @@
+"""The measurements. Each case is a list of JSON values, and gives a dictionary of them."""
+
+import math
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import baselines
+from condi import paper, timing
+from hsic_kernels import Gaussian, __version__, conditional_hsic, describe_backend, hsic
+from hsic_kernels.backends import BACKENDS
+from hsic_kernels.backends.triton import TritonBackend
+from hsic_kernels.backends.triton.settings import Settings, Tiling, look_up
+
+Result = dict[str, Any]
+Loss = Callable[[Tensor], Tensor]
+
+# Of the value and of the gradient, against float64. The baselines need only be the same function.
+_CONTRACT = {"float32": (1e-5, 1e-4), "bfloat16": (2e-3, 1e-2)}
+_BASELINE = 1e-2, 1e-2
+
+
+class Bench:
+    def __init__(self, device: torch.device, rounds: int) -> None:
+        self.device, self.rounds = device, rounds
+        self.backends = [name for name, b in BACKENDS.items() if b.obstacle(device) is None]
+
+    def environment(self) -> Result:
+        gpu = self.device.type == "cuda"
+        return {
+            "card": torch.cuda.get_device_name(self.device) if gpu else "none (a rehearsal)",
+            "hsic_kernels": __version__,
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            "backends": [describe_backend(name, self.device) for name in self.backends],
+        }
+
+    def matrix_rate(self, dtype: str, side: int) -> Result:
+        """float32 is without tensor cores, as is PyTorch's default and so the baselines'."""
+        a, b = torch.randn(2, side, side, device=self.device).to(getattr(torch, dtype))
+        (seconds,) = self._interleave([lambda: a @ b])
+        return {"flops_per_second": 2 * side**3 / median(seconds)}
+
+    def speed(self, classes: int, n: int, d: int) -> Result:
+        """conditional_hsic, forward plus backward in float32, beside the baselines."""
+        q, bank, sigma = self._features(classes, n, d, "float32")
+        torch.compiler.reset()  # Or the second shape would be compiled as a dynamic one.
+        plain = {
+            "paper": paper.conditional_hsic,
+            "expert": baselines.expert,
+            "compiled": torch.compile(baselines.expert, fullgraph=True),
+        }
+        losses: dict[str, Loss] = {k: partial(f, bank=bank, sigma=sigma) for k, f in plain.items()}
+        losses |= {name: self._fused(bank, sigma, name) for name in self.backends}
+        exact, result = self._exact(q, bank, sigma), {}
+        for name, loss in list(losses.items()):
+            try:
+                limits = _BASELINE if name in plain else _CONTRACT["float32"]
+                result[name] = _check(loss, q, exact, limits)
+            except Exception as error:  # The others are still worth timing.
+                result[name] = {"error": f"{type(error).__name__}: {error}"}
+                del losses[name]
+        steps = [partial(timing.value_and_gradient, loss, q) for loss in losses.values()]
+        rounds = dict(zip(losses, self._interleave(steps), strict=True))
+        for name, seconds in rounds.items():
+            result[name]["seconds"] = median(seconds)
+            for baseline in plain.keys() & rounds.keys() if name not in plain else ():
+                ratios = [slow / fast for slow, fast in zip(rounds[baseline], seconds, strict=True)]
+                result[name][f"times_{baseline}"] = median(ratios)
+        return result
+
+    def throughput(self, dtype: str, classes: int, n: int, d: int) -> Result:
+        """The triton back end alone. Only the (classes + 3) n²d operations needed are counted."""
+        q, bank, sigma = self._features(classes, n, d, dtype)
+        loss = self._fused(bank, sigma, "triton")
+        result = _check(loss, q, self._exact(q, bank, sigma), _CONTRACT[dtype])
+        seconds = median(self._interleave([partial(timing.value_and_gradient, loss, q)])[0])
+        return result | {
+            "seconds": seconds,
+            "flops_per_second": (classes + 3) * n * n * d / seconds,
+        }
+
+    def memory(self, n: int, d: int) -> Result:
+        """hsic with both gradients. Only a GPU's allocator can tell the peak."""
+        x, y = (torch.randn(n, d, device=self.device, requires_grad=True) for _ in range(2))
+        gpu = self.device.type == "cuda"
+        if gpu:
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device) + x.nbytes + y.nbytes
+        value = hsic(x, y, Gaussian((2 * d) ** 0.5), backend="triton")
+        if not all(t.isfinite().all() for t in (value, *torch.autograd.grad(value, (x, y)))):
+            raise FloatingPointError("the result is not finite")
+        peak = torch.cuda.max_memory_allocated(self.device) - before if gpu else None
+        return {"value": value.item(), "bytes_beyond_inputs_and_gradients": peak}
+
+    def setting(self, field: str, changes: Result, dtype: str, *shape: int) -> Result:
+        """`throughput` with one of the tilings changed, as a ratio to the shipped settings."""
+        q, bank, sigma = self._features(*shape, dtype)
+        loss, shipped = self._fused(bank, sigma, "triton"), BACKENDS["triton"]
+        family = "single" if dtype == "bfloat16" else "split"
+
+        def choose(capability: int, n: int) -> Settings:
+            settings = look_up(capability, n)
+            products = getattr(settings, family)
+            tiling: Tiling = replace(getattr(products, field), **changes)
+            return replace(settings, **{family: products._replace(**{field: tiling})})
+
+        def step(backend: Any) -> None:
+            BACKENDS["triton"] = backend
+            timing.value_and_gradient(loss, q)
+
+        try:
+            BACKENDS["triton"] = changed = TritonBackend(choose)
+            result = _check(loss, q, self._exact(q, bank, sigma), _CONTRACT[dtype])
+            old, new = self._interleave([partial(step, shipped), partial(step, changed)])
+        finally:
+            BACKENDS["triton"] = shipped
+        ratios = [slow / fast for slow, fast in zip(old, new, strict=True)]
+        return result | {"seconds": median(new), "times_shipped": median(ratios)}
+
+    def _features(self, classes: int, n: int, d: int, dtype: str) -> tuple[Tensor, Tensor, float]:
+        q, bank, sigma = timing.random_features(classes, n, d)
+        q, bank = (x.to(self.device, getattr(torch, dtype)) for x in (q, bank))
+        return q.requires_grad_(), bank, sigma
+
+    @staticmethod
+    def _fused(bank: Tensor, sigma: float, backend: str) -> Loss:
+        return partial(conditional_hsic, bank=bank, kernel=Gaussian(sigma), backend=backend)
+
+    @staticmethod
+    def _exact(q: Tensor, bank: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
+        loss = partial(baselines.expert, bank=bank.double(), sigma=sigma)
+        return timing.value_and_gradient(loss, q.detach().double().requires_grad_())
+
+    def _interleave(self, functions: list[Callable[[], object]]) -> list[list[float]]:
+        """Wall time with the host's share, over runs of calls that each end in a wait."""
+
+        def run(function: Callable[[], object], calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            return time.perf_counter() - start
+
+        counts = [math.ceil(0.005 / min(run(f, 1), run(f, 1))) for f in functions]
+        runs = [partial(run, *pair) for pair in zip(functions, counts, strict=True)]
+        rounds = timing.interleave(runs, self.rounds, 0)
+        return [[t / calls for t in each] for each, calls in zip(rounds, counts, strict=True)]
+
+
+def _check(
+    loss: Loss, q: Tensor, exact: tuple[Tensor, Tensor], limits: tuple[float, float]
+) -> Result:
+    pairs = zip(timing.value_and_gradient(loss, q), exact, strict=True)
+    value, gradient = (float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs)
+    if not (value <= limits[0] and gradient <= limits[1]):
+        raise ArithmeticError(f"value off by {value:.1e} and gradient by {gradient:.1e}")
+    return {"value_error": value, "gradient_error": gradient}

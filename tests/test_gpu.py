@@ -1,0 +1,141 @@
+"""Whole calls with tensors on the GPU. Without one, those that can do so rehearse on the CPU."""
+
+from functools import partial
+
+import hard_inputs
+import pytest
+import torch
+from conftest import DEVICE, NO_TRITON
+from helpers import assert_close, value_and_gradients
+
+from hsic_kernels import IMQ, Gaussian, conditional_hsic, gram, hsic, reference
+from hsic_kernels.backends import BACKENDS
+
+ON_GPU = DEVICE.type == "cuda"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+@pytest.fixture(params=[name for name in BACKENDS if name != "cpp"])
+def name(request):
+    if request.param == "triton" and NO_TRITON:
+        pytest.skip(NO_TRITON)
+    return request.param
+
+
+def inputs(n, seed=0, device=DEVICE):
+    x, y, _ = hard_inputs.pair(hard_inputs.far_clusters, n, 40, seed)
+    return x.to(device), torch.stack([y, y.flip(0)]).to(device)
+
+
+def step(name, x, bank):
+    """Every function and its gradients, with no copy from the host."""
+    x, bank = x.detach().requires_grad_(), bank.detach().requires_grad_()
+    value = (
+        hsic(x, bank[0], Gaussian(9.0), backend=name)
+        + conditional_hsic(x, bank, IMQ(9.0), backend=name)
+        + gram(x, Gaussian(9.0), centered=True, backend=name)[0, 3]
+    )
+    return torch.cat(
+        [t.flatten() for t in (value.detach(), *torch.autograd.grad(value, (x, bank)))]
+    )
+
+
+def test_it_agrees_with_the_cpu(name):
+    n = 300 if ON_GPU else 20
+    assert_close(step(name, *inputs(n)).cpu(), step("cpp", *inputs(n, device="cpu")), 1e-4)
+
+
+@pytest.mark.parametrize("n", [300, 5000] if ON_GPU else [20])
+def test_the_same_bits_every_time(name, n):
+    """A race, or a sum in no fixed order, shows here."""
+    first, *others = (step(name, *inputs(n)) for _ in range(10 if ON_GPU else 2))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_many_rows(name):
+    # In a matrix of 65,536 rows, offsets pass 32 bits. Repeating rows leaves the means as they are.
+    distinct, copies = (256, 256) if ON_GPU else (8, 4)
+    x, y, sigma = hard_inputs.pair(hard_inputs.ordinary, distinct, 16)
+    n, kernel = distinct * copies, Gaussian(sigma)
+    factor = (n / (n - 1) * (distinct - 1) / distinct) ** 2
+
+    def repeated(*rows):
+        return hsic(*(t.to(DEVICE).repeat(copies, 1) for t in rows), kernel, backend=name).cpu()
+
+    value, gradients = value_and_gradients(repeated, (x, y))
+    exact, wanted = value_and_gradients(lambda *t: factor * reference.hsic(*t, kernel), (x, y))
+    assert_close(value, exact, 1e-5)
+    for pair in zip(gradients, wanted, strict=True):
+        assert_close(*pair, 1e-4)
+    if not ON_GPU or torch.cuda.mem_get_info()[0] > 8 * n * n:
+        corner = gram(x.to(DEVICE).repeat(copies, 1), kernel, backend=name)[-distinct:, :distinct]
+        assert_close(corner.cpu(), reference.gram(x, kernel), 1e-5)
+
+
+def test_compile_and_autocast(name):
+    torch.compiler.reset()
+    x, bank = inputs(20)
+    loss = partial(conditional_hsic, kernel=Gaussian(9.0), backend=name)
+    compiled = torch.compile(loss, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
+    value, gradients = value_and_gradients(loss, (x, bank))
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        got, got_gradients = value_and_gradients(compiled, (x, bank))
+    for pair in zip((got, *got_gradients), (value, *gradients), strict=True):
+        assert_close(*pair, 1e-6)
+
+
+@needs_gpu
+def test_a_graph_replays_on_new_inputs(name):
+    static, graph, stream = inputs(300), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(name, *static)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        result = step(name, *static)
+    # The second has a NaN, and so takes the float64 route that the capture never saw.
+    for seed, poison in (1, 0), (2, torch.nan), (3, 0):
+        fresh = inputs(300, seed)
+        fresh[0][5, 5] += poison
+        for old, new in zip(static, fresh, strict=True):
+            old.copy_(new)
+        graph.replay()
+        torch.testing.assert_close(result, step(name, *fresh), rtol=0, atol=0, equal_nan=True)
+
+
+@needs_gpu
+def test_work_goes_on_the_current_stream(name):
+    fresh, stream = inputs(300), torch.cuda.Stream()
+    expected, late = step(name, *fresh), [torch.zeros_like(t) for t in fresh]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(500_000_000)  # Cycles. A kernel on another stream would read zeros.
+        for old, new in zip(late, fresh, strict=True):
+            old.copy_(new)
+        result = step(name, *late)
+    torch.cuda.synchronize()
+    assert torch.equal(result, expected)
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_the_host_never_waits(name):
+    x, bank = inputs(300)
+
+    def work():
+        median = [hsic(x, bank, backend=name)] if name == "triton" else []
+        return torch.cat([step(name, x, bank), *median])
+
+    expected = work()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_device_that_is_not_current(name):
+    got = step(name, *inputs(300, device="cuda:1"))
+    assert_close(got.cpu(), step(name, *inputs(300)).cpu(), 1e-5)
