@@ -56,6 +56,13 @@ def test_calls_from_several_python_threads(default_backend):
         )
 
 
-def test_denormals_work_again_after_a_call(backend):
-    everything(backend)
-    assert (torch.full((1 << 17,), 1e-30) * 1e-10).count_nonzero() == 1 << 17
+def test_denormals_work_again_after_a_call(threads):
+    def fresh():
+        # In a new Python thread the kernels start OpenMP's threads, which torch then uses.
+        threads(3)
+        hsic(x, x, Gaussian(9.0), backend="cpp")
+        return (torch.full((1 << 19,), 1e-30) * 1e-10).count_nonzero()
+
+    x = randn(300, 40)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(fresh).result() == 1 << 19

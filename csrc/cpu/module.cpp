@@ -61,7 +61,8 @@ bool run(int is_double, F body) {
   bool done = true;
   PyThreadState* const state = PyEval_SaveThread();
   try {
-    [[maybe_unused]] const FlushDenormals flush;
+    caller_flushes = FlushDenormals::is_on();
+    const FlushDenormals flush(true);
     is_double ? body(0.0) : body(0.0f);
   } catch (const std::exception&) {  // Nothing but allocation throws.
     done = false;

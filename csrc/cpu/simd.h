@@ -222,16 +222,25 @@ HSIC_INLINE void copy_transposed(const T* from, Index from_stride, T* to, Index 
   for (int i = 0; i < kLanes<T>; ++i) store(to + i * to_stride, v[i]);
 }
 
-// Narrow kernels produce denormals, which many x86 processors handle a hundred times slower.
+// Narrow kernels produce denormals, which many x86 processors handle a hundred times slower. This
+// sets whether a thread flushes them to zero, for as long as it lives.
 class FlushDenormals {
-#if defined(__SSE2__)
  public:
-  FlushDenormals() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
-  ~FlushDenormals() { _MM_SET_FLUSH_ZERO_MODE(previous_); }
+#if defined(__SSE2__)
+  explicit FlushDenormals(bool on) { set(on); }
+  ~FlushDenormals() { set(previous_); }
+  static bool is_on() { return _MM_GET_FLUSH_ZERO_MODE() == _MM_FLUSH_ZERO_ON; }
 
  private:
-  unsigned previous_ = _MM_GET_FLUSH_ZERO_MODE();
+  static void set(bool on) { _MM_SET_FLUSH_ZERO_MODE(on ? _MM_FLUSH_ZERO_ON : _MM_FLUSH_ZERO_OFF); }
+  bool previous_ = is_on();
+#else
+  explicit FlushDenormals(bool) {}
+  static bool is_on() { return false; }
 #endif
 };
+
+// What the program had chosen before it called the kernels.
+static thread_local bool caller_flushes = false;
 
 }  // namespace hsic

@@ -35,10 +35,12 @@ struct Team {
   void share(Index tasks, F& body) const {
     std::atomic<Index> taken{0};
     std::exception_ptr error;
+    // A thread that starts here keeps this mode for good, and torch will use it too.
+    const FlushDenormals inherited(caller_flushes);
     // Always the whole team: OpenMP ends the threads that a smaller one leaves idle.
 #pragma omp parallel num_threads(threads)
     {
-      const FlushDenormals flush;
+      const FlushDenormals flush(true);
       const Index size = omp_get_num_threads();
       try {
         for (Index task = omp_get_thread_num(); task < tasks; task = size + taken++) body(task);
