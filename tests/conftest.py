@@ -61,6 +61,7 @@ DEFAULTS = ["cpp", *(name for name in VARIANTS if name in ("triton", "triton-gpu
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Interpret every case with Triton.")
+    parser.addoption("--sample", action="store_true", help="Thin every back end's accuracy cases.")
     parser.addoption("--outcomes", help="Append each test's outcome to this file, as it comes.")
 
 
@@ -83,13 +84,15 @@ def pytest_collection_modifyitems(config, items):
         return
     tests = {}
     for item in items:
-        values = getattr(item, "callspec", None) and item.callspec.params
-        if values and "triton" in (values.get("backend"), values.get("default_backend")):
-            tests.setdefault(item.function, []).append(item)
+        values = item.callspec.params if hasattr(item, "callspec") else {}
+        variant = values.get("backend") or values.get("default_backend")
+        sampled = config.getoption("sample") and item.path.name == "test_accuracy.py"
+        if variant == "triton" or (variant and sampled):
+            tests.setdefault((item.function, variant), []).append(item)
     dropped = []
-    for cases in tests.values():
+    for (_, variant), cases in tests.items():
         kept = 0 if cases[0].get_closest_marker("lengthy") else (len(cases) + 2) // 3
-        dropped += random.Random(0).sample(cases, len(cases) - kept)
+        dropped += random.Random(variant).sample(cases, len(cases) - kept)
     config.hook.pytest_deselected(items=dropped)
     dropped = set(dropped)
     items[:] = [item for item in items if item not in dropped]

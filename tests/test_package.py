@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_report_checks_each_back_end(capsys, monkeypatch):
     if NO_TRITON:
-        monkeypatch.delitem(BACKENDS, "triton")
+        monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: "left out")
     assert report.main() == 0
     output = capsys.readouterr().out
     assert f"hsic-kernels {hsic_kernels.__version__}, torch " in output
@@ -34,7 +34,7 @@ def test_the_report_catches_a_wrong_back_end(capsys, monkeypatch, factor):
         matrices *= factor
 
     monkeypatch.setattr(BACKENDS["cpp"], "gram_forward", wrong)
-    monkeypatch.delitem(BACKENDS, "triton")
+    monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: "left out")
     assert report.main() == 1
     assert re.search(r"cpp +FAILED", capsys.readouterr().out)
 
