@@ -78,8 +78,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The interpreter takes 0.1 to 1 s a call. So by default it gets a fixed third of each test's
-    cases, and none of the tests that loop over many."""
+    """The interpreter takes 0.1 to 1 s a call. So by default it gets a fixed quarter of each test's
+    cases, up to 32, and none of the tests that loop over many."""
     if config.getoption("exhaustive"):
         return
     tests = {}
@@ -91,7 +91,7 @@ def pytest_collection_modifyitems(config, items):
             tests.setdefault((item.function, variant), []).append(item)
     dropped = []
     for (_, variant), cases in tests.items():
-        kept = 0 if cases[0].get_closest_marker("lengthy") else (len(cases) + 2) // 3
+        kept = 0 if cases[0].get_closest_marker("lengthy") else min((len(cases) + 3) // 4, 32)
         dropped += random.Random(variant).sample(cases, len(cases) - kept)
     config.hook.pytest_deselected(items=dropped)
     dropped = set(dropped)

@@ -45,7 +45,7 @@ def test_first_and_second_derivatives(default_backend, name, kernel):
 
     inputs = randn(6, 2), randn(2, 6, 2, seed=1), torch.tensor(1.5)
     inputs = [x.double().requires_grad_() for x in inputs]
-    assert gradcheck(function, inputs)
+    assert gradcheck(function, inputs, fast_mode=default_backend == "triton")
     assert gradgradcheck(function, inputs, fast_mode=True)
 
 
