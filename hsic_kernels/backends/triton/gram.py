@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hsic_kernels.backends.interface import Gradient
 from hsic_kernels.backends.triton import gradients, launch, layout
-from hsic_kernels.backends.triton.inputs import Side, pack_sides, scratch
+from hsic_kernels.backends.triton.inputs import pack_afresh, scratch
 from hsic_kernels.backends.triton.kernels import gram as kernels
 from hsic_kernels.backends.triton.kernels import weights
 from hsic_kernels.backends.triton.kernels.arguments import hide
@@ -13,13 +13,6 @@ from hsic_kernels.backends.triton.layout import divide_up
 from hsic_kernels.backends.triton.settings import Settings
 from hsic_kernels.estimators import Estimator
 from hsic_kernels.problem import Operand
-
-
-def _packed(x: Operand, centred: bool, settings: Settings) -> tuple[Side, int]:
-    halves = layout.halves(x)
-    side = Side.fresh(x, halves)
-    pack_sides([side], halves, centred, settings)
-    return side, halves
 
 
 def _offsets(matrices: Tensor, settings: Settings) -> Tensor:
@@ -32,7 +25,7 @@ def _offsets(matrices: Tensor, settings: Settings) -> Tensor:
 
 def forward(x: Operand, centred: bool, matrices: Tensor, settings: Settings) -> None:
     members, n, _ = x.data.shape
-    side, halves = _packed(x, centred, settings)
+    (side,), halves = pack_afresh([x], centred, settings), layout.halves(x)
     tiling = settings.products(halves).forward if halves else settings.square
     strips = divide_up(n, tiling.rows)
     programs = members * strips * (strips // 2 + 1)
@@ -45,7 +38,7 @@ def forward(x: Operand, centred: bool, matrices: Tensor, settings: Settings) -> 
 
 def backward(x: Operand, centred: bool, incoming: Tensor, to: Gradient, settings: Settings) -> None:
     n, incoming = x.data.shape[1], incoming.to(x.dtype)
-    side, halves = _packed(x, centred, settings)
+    (side,), halves = pack_afresh([x], centred, settings), layout.halves(x)
     offsets = _offsets(incoming, settings) if centred else x.data.new_zeros(n, dtype=torch.float64)
     sizes = hide(0, 2, 1, 1, 2, 0, n * centred, 0, *incoming.stride())
     terms = weights.Terms(None, incoming, offsets, incoming.new_ones(1), *sizes)

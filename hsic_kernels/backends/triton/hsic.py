@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hsic_kernels.backends.interface import Gradient, State
 from hsic_kernels.backends.triton import gradients, launch, layout
-from hsic_kernels.backends.triton.inputs import Side, pack_sides, scratch
+from hsic_kernels.backends.triton.inputs import Side, pack_afresh, pack_sides, scratch
 from hsic_kernels.backends.triton.kernels import forward as kernels
 from hsic_kernels.backends.triton.kernels import weights
 from hsic_kernels.backends.triton.kernels.arguments import hide
@@ -33,8 +33,7 @@ def forward(problem: Problem, values: Tensor, state: State, settings: Settings) 
     estimator = int(problem.estimator.diagonal), *problem.estimator[1:]
     classes = problem.y.members if problem.average else 0
     if not halves:
-        x, y = Side.fresh(problem.x, 0), Side.fresh(problem.y, 0)
-        pack_sides([x, y], 0, True, settings)
+        x, y = pack_afresh(problem[:2], True, settings)
         flags.zero_()
     else:
         plan = Plan.of(problem, settings)
@@ -76,9 +75,7 @@ def _reopen(
     """Both sides and the kept mean over classes. What was too large to keep is packed again."""
     halves = layout.halves(problem.x, problem.y)
     if not halves:
-        sides = [Side.fresh(problem.x, 0), Side.fresh(problem.y, 0)]
-        pack_sides(sides, 0, True, settings)
-        return sides, None
+        return pack_afresh(problem[:2], True, settings), None
     sides, stale, means = [], [], None
     sizes = Plan.of(problem, settings).kept
     for x, kept, size in zip(problem[:2], state[1:], sizes, strict=True):

@@ -1,5 +1,6 @@
 """Makes operands ready for the kernels."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,3 +59,11 @@ def pack_sides(sides: list[Side], halves: int, centred: bool, settings: Settings
     strips = layout.divide_up(n, tiling.rows) if halves else 1
     jobs = [(side.input, side.operand.members * strips) for side in sides]
     launch.run_jobs(pack, jobs, tiling, strips, n, int(centred))
+
+
+def pack_afresh(operands: Sequence[Operand], centred: bool, settings: Settings) -> list[Side]:
+    """For a pass that keeps nothing, and finds nothing kept."""
+    halves = layout.halves(*operands)
+    sides = [Side.fresh(x, halves) for x in operands]
+    pack_sides(sides, halves, centred, settings)
+    return sides

@@ -38,7 +38,7 @@ def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, warmup: boo
     """With `warmup`, it only compiles."""
     constants, options = _prepared(tiling)
     compiled = kernel.run(*arguments, constants, grid=(programs,), warmup=warmup, **options)
-    # Checking on every launch that no global has changed would take longer than the launch.
+    # Checking on every launch that no global has changed is a large part of its time on the host.
     kernel.used_global_vals = {}
     return compiled
 

@@ -68,9 +68,8 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, settings: Settings) -> "Plan":
         n, outputs, parts = problem.n, problem.outputs, halves(problem.x, problem.y)
-        tiling = (
-            settings.products(parts).mean if problem.average else settings.products(parts).forward
-        )
+        products = settings.products(parts)
+        tiling = products.mean if problem.average else products.forward
         strips = divide_up(n, tiling.rows)
         groups, shares, means = 1, outputs, 0
         if problem.average:

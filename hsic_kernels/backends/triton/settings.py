@@ -1,6 +1,6 @@
 """Launch settings: a fixed table by architecture and size, so that nothing is tuned at run time.
 
-They have not been timed on a GPU. They are the largest tiles that compile without spilling, which
+They have not been timed on a GPU. They were chosen to compile without spilling, which
 tests/compile_triton.py checks.
 """
 
