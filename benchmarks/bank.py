@@ -13,7 +13,8 @@ from torch import Tensor
 
 from benchmarks import contenders
 from benchmarks.peak_memory import resident_mebibytes
-from condi import ConditionalILoss, paper, timing
+from condi import ConditionalILoss
+from condi.reporting import paper, timing
 from hsic_kernels import Gaussian, Kernel
 
 IMAGENET = 1000, 512, 512, 256  # Classes, queue length, feature width, and inliers a step.

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-import condi.paper
+import condi.reporting.paper
 from hsic_kernels import IMQ, Gaussian, Kernel, Linear, median
 
 
@@ -39,8 +39,8 @@ def _gram(x: Tensor, kernel: Kernel) -> Tensor:
 def paper(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
     """The paper has the Gaussian kernel with a given sigma. The others get the same cubic trace."""
     if isinstance(kernel, Gaussian) and kernel.sigma is not None:
-        return condi.paper.conditional_hsic(q, bank, kernel.sigma)
-    return condi.paper.mean_trace(q, bank, partial(_gram, kernel=kernel))
+        return condi.reporting.paper.conditional_hsic(q, bank, kernel.sigma)
+    return condi.reporting.paper.mean_trace(q, bank, partial(_gram, kernel=kernel))
 
 
 def expert(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:

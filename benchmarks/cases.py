@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from condi import timing
+from condi.reporting import timing
 from hsic_kernels import IMQ, Gaussian, Kernel, Linear, conditional_hsic
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from condi import timing
+from condi.reporting import timing
 
 
 def interleave(

@@ -12,7 +12,7 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from benchmarks.bank import IMAGENET, PAPER_CLASSES, Step
-from condi import timing
+from condi.reporting import timing
 from hsic_kernels import IMQ, Gaussian, Linear
 
 Report = Callable[[str], None]

@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from condi import timing
+from condi.reporting import timing
 from hsic_kernels import Gaussian, cka, hsic, independence_test, pairwise_cka, reference
 
 Report = Callable[[str], None]

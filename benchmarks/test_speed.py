@@ -15,7 +15,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from benchmarks import cases, clock, contenders, peak
 from benchmarks.cases import Case
 from benchmarks.contenders import OURS
-from condi import timing
+from condi.reporting import timing
 
 
 def _groups(config: pytest.Config) -> dict[str, list[Case]]:

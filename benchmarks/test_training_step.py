@@ -11,9 +11,9 @@ from torch import Tensor
 
 from benchmarks import baselines, clock
 from condi import Settings, models
-from condi.batches import Batch
-from condi.methods import ConditionalI, Outputs
-from condi.trainer import Trainer
+from condi.training.batches import Batch
+from condi.training.methods import ConditionalI, Outputs
+from condi.training.trainer import Trainer
 
 # The model, its kind of input, that input's size, the classes, and the inliers and outliers a step.
 SETUPS = {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from condi.sampling import ORDERS
+from condi.data.class_sampling import ORDERS
 from hsic_kernels import GramBank, Kernel, gather_rows
 
 

@@ -10,16 +10,16 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from condi import data
-from condi.augmentation import Distort, ShiftAndMirror
-from condi.detector import Detector
+from condi.data.augmentation import Distort, ShiftAndMirror
+from condi.data.preprocessing import KINDS, Images, Prepared
+from condi.data.seeds import MODEL, seed_torch
+from condi.detection.detector import Detector
 from condi.errors import InputError, reading, vision
 from condi.models import Classifier
-from condi.preprocessing import KINDS, Images, Prepared
 from condi.runs import Checkpoint, Run
-from condi.seeds import MODEL, seed_torch
 from condi.settings import Settings, defaults_for, preset_values
-from condi.trainer import choose_device
-from condi.training import train
+from condi.training.loop import train
+from condi.training.trainer import choose_device
 
 PathLike = str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ from PIL import Image
 from toy_data import images
 
 from condi import InputError, Settings, data
-from condi.preprocessing import KINDS, Prepared
+from condi.data.preprocessing import KINDS, Prepared
 
 TEXTS, LABELS = ['a, "b"; c', "déjà vu"], ["3", "café"]
 JSON = '{"text": "a, \\"b\\"; c", "label": 3}\n{"text": "déjà vu", "label": "café"}\n'

@@ -5,7 +5,9 @@ import re
 import torch
 from click.testing import CliRunner
 
-from condi import cli, digits, timing
+from condi import cli
+from condi.data import digits
+from condi.reporting import timing
 
 
 def test_the_digits_are_split_by_class():

@@ -10,7 +10,8 @@ from scipy.spatial.distance import cdist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from condi import Classifier, Detector, InputError, Settings, metrics, models
+from condi import Classifier, Detector, InputError, Settings, models
+from condi.detection import metrics
 from condi.settings import SCORES
 
 X, LABELS, OUTLIERS, NEW = (

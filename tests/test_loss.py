@@ -8,7 +8,9 @@ import torch
 from helpers import assert_close, assert_same_loss, randn, random_labels
 from torch import nn
 
-from condi import ConditionalILoss, paper, sampling
+from condi import ConditionalILoss
+from condi.data import class_sampling
+from condi.reporting import paper
 from hsic_kernels import IMQ, Gaussian, reference
 
 KERNEL = Gaussian(3.0)
@@ -82,7 +84,7 @@ def test_classes_at_random_follow_the_seed():
 def test_each_choice_is_as_likely_whatever_came_before(vary):
     def draw(number):
         seed, step = torch.tensor((0, number) if vary == "step" else (number, 0))
-        return frozenset(sampling.at_random(4, 2, seed, step).tolist())
+        return frozenset(class_sampling.at_random(4, 2, seed, step).tolist())
 
     draws = [draw(number) for number in range(3601)]
     counts = Counter(zip(draws, draws[1:], strict=False))  # noqa: RUF007
@@ -91,7 +93,7 @@ def test_each_choice_is_as_likely_whatever_came_before(vary):
     assert sum((count - 100) ** 2 / 100 for count in counts.values()) < 66.6
 
 
-@pytest.mark.parametrize("order", sampling.ORDERS)
+@pytest.mark.parametrize("order", class_sampling.ORDERS)
 def test_the_choice_goes_on_from_a_state_dict(order):
     first, second = make(2, order=order), make(2, order=order, seed=9)
     chosen(first, 3)

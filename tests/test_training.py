@@ -16,12 +16,15 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import condi
-from condi import InputError, Settings, methods, metrics, training
-from condi.batches import Batches, hold_out
-from condi.methods import Outputs
+from condi import InputError, Settings
+from condi.data.datasets import hold_out
+from condi.detection import metrics
 from condi.runs import Run
 from condi.settings import METHODS
-from condi.trainer import Trainer
+from condi.training import loop, methods
+from condi.training.batches import Batches
+from condi.training.methods import Outputs
+from condi.training.trainer import Trainer
 from hsic_kernels import Gaussian, reference
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -189,7 +192,7 @@ def test_each_class_keeps_a_row_to_train_on():
 def test_a_run_that_is_stopped_again_and_again_ends_the_same(
     tmp_path, monkeypatch, changes, seconds
 ):
-    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", seconds)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", seconds)
     train(tmp_path / "whole", **changes)
     resume = {"out": tmp_path / "broken", "options": {"resume": True}} | changes
     for step in 0, 2, 4, 7, 11:

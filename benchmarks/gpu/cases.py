@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks import bank as all_classes
 from benchmarks import baselines, clock, contenders
-from condi import timing
+from condi.reporting import timing
 from hsic_kernels import Gaussian, __version__, conditional_hsic, describe_backend, hsic
 from hsic_kernels.backends import BACKENDS
 from hsic_kernels.backends.triton import TritonBackend

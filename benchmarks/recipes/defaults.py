@@ -6,8 +6,8 @@ from statistics import fmean
 
 from benchmarks.recipes import study, tasks
 from benchmarks.recipes.study import Job
+from condi.reporting.tables import percent
 from condi.settings import SCORES
-from condi.tables import percent
 
 HSIC = [32, 128, 512]  # With batches of 64, that is 0.5, 2 and 8 for each row.
 WEIGHTS = {"k-base": [0], "oe": [0.5, 2], "energy": [0.01, 0.1]}

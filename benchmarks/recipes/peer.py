@@ -11,9 +11,11 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.recipes import study, tasks
-from condi import Detector, Settings, data, methods, metrics
-from condi.batches import fetch
-from condi.preprocessing import Prepared
+from condi import Detector, Settings, data
+from condi.data.datasets import fetch
+from condi.data.preprocessing import Prepared
+from condi.detection import metrics
+from condi.training import methods
 
 EPSILON = 0.0014
 

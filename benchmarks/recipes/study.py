@@ -17,7 +17,9 @@ import click
 import torch
 
 import condi
-from condi import data, evaluation, metrics, tables
+from condi import data
+from condi.detection import evaluation, metrics
+from condi.reporting import tables
 from condi.runs import Run
 from condi.settings import METHODS
 

@@ -12,8 +12,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from condi import metrics, tables
-from condi.evaluation import Evaluation
+from condi.detection import metrics
+from condi.detection.evaluation import Evaluation
+from condi.reporting import tables
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # The browser draws the names, in any script.
@@ -118,7 +119,7 @@ def render(runs: Sequence[Evaluation]) -> str:
             }
             for found in runs
         ]
-    source = files("condi").joinpath("report.html.jinja").read_text(encoding="utf-8")
+    source = files("condi.reporting").joinpath("report.html.jinja").read_text(encoding="utf-8")
     return (
         jinja2.Environment(autoescape=True, trim_blocks=True)
         .from_string(source)

@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from condi import methods
-from condi.batches import Batch
+from condi.data.seeds import DROPOUT, seed_torch
 from condi.errors import InputError
-from condi.methods import Outputs
 from condi.models import Classifier
-from condi.seeds import DROPOUT, seed_torch
 from condi.settings import Settings
+from condi.training import methods
+from condi.training.batches import Batch
+from condi.training.methods import Outputs
 from hsic_kernels import gather_rows
 
 

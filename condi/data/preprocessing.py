@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from condi import models
-from condi.batches import hold_out
 from condi.data import Samples, arrays, images
+from condi.data.datasets import hold_out
 from condi.errors import InputError
 from condi.settings import Settings
 

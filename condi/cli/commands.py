@@ -7,9 +7,11 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from condi import data, evaluation, metrics, pipeline, report, tables
+from condi import data, pipeline
 from condi.data.samples import is_whole_number
+from condi.detection import evaluation, metrics
 from condi.errors import InputError
+from condi.reporting import report, tables
 from condi.runs import METRICS, REPORT, Run, replacing
 
 _COLUMNS = "input", "predicted_class", "ood_score", "is_ood"

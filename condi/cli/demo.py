@@ -6,10 +6,13 @@ from itertools import product
 import numpy as np
 import torch
 
-from condi import digits, metrics, models, progress, tables, timing
+from condi import models
+from condi.data import digits, progress
+from condi.detection import metrics
+from condi.reporting import tables, timing
+from condi.reporting.tables import Table
 from condi.settings import Settings
-from condi.tables import Table
-from condi.training import train
+from condi.training.loop import train
 from hsic_kernels import describe_backend
 
 METHODS = {"k-base": "Baseline", "conditional-i": "Conditional-i"}

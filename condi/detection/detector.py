@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from condi import data, progress
-from condi.batches import Data, fetch, inputs_and_labels
+from condi import data
+from condi.data import progress
+from condi.data.datasets import Data, fetch, inputs_and_labels
+from condi.data.preprocessing import Prepared, Preprocessing
+from condi.detection.scores import Statistics, compute
 from condi.errors import InputError
 from condi.models import Classifier
-from condi.preprocessing import Prepared, Preprocessing
-from condi.scores import Statistics, compute
 from condi.settings import SCORES, Settings
 
 _BATCH_SIZE = 256

@@ -9,8 +9,8 @@ import rich.box
 import rich.table
 from rich.console import Console
 
-from condi.evaluation import MEAN, Results
-from condi.metrics import Detection
+from condi.detection.evaluation import MEAN, Results
+from condi.detection.metrics import Detection
 
 METRIC_HEADINGS = [metric.upper() for metric in Detection._fields]
 

@@ -14,11 +14,11 @@ import click
 import torch
 import torch.distributed as dist
 
-from condi.detector import FALSE_ALARMS
+from condi.detection.detector import FALSE_ALARMS
 from condi.errors import InputError
 from condi.pipeline import train_files
 from condi.settings import BY_KIND, PRESETS, SCORES, Settings, type_of
-from condi.trainer import choose_device
+from condi.training.trainer import choose_device
 
 PATH = click.Path(path_type=Path, readable=False)
 device_option = click.option("--device", help="cpu or cuda. By default a GPU if there is one.")
@@ -121,7 +121,7 @@ def train(
 @device_option
 def evaluate(runs: tuple[Path, ...], **options: Any) -> None:
     """Test runs, and write metrics.json and report.html in each. Several are compared."""
-    from condi import commands
+    from condi.cli import commands
 
     commands.evaluate(runs, **options)
 
@@ -142,7 +142,7 @@ def evaluate(runs: tuple[Path, ...], **options: Any) -> None:
 @device_option
 def score(**options: Any) -> None:
     """Classify each input, and say whether it is an outlier."""
-    from condi import commands
+    from condi.cli import commands
 
     commands.score(**options)
 
@@ -154,6 +154,6 @@ def score(**options: Any) -> None:
 )
 def demo(epochs: int, seeds: int) -> None:
     """Compare Conditional-i with plain training on digits, offline."""
-    from condi.demo import run
+    from condi.cli.demo import run
 
     run(epochs, seeds)

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
-from condi.batches import Batches, Change, Data, hold_out
-from condi.detector import Detector, batches_of, evaluating
+from condi.data.datasets import Data, hold_out
+from condi.data.progress import Meter
+from condi.data.seeds import DISTORT, seed_torch, shuffled
+from condi.detection.detector import Detector, batches_of, evaluating
 from condi.errors import InputError, reading
 from condi.models import Classifier
-from condi.progress import Meter
 from condi.runs import Checkpoint, Run
-from condi.seeds import DISTORT, seed_torch, shuffled
 from condi.settings import Settings
-from condi.trainer import Trainer, choose_device, share
+from condi.training.batches import Batches, Change
+from condi.training.trainer import Trainer, choose_device, share
 
 CHECKPOINT_SECONDS = 300  # Besides one at the end of each epoch.
 _MOST_INLIERS, _MOST_OUTLIERS = 200_000, 10_000  # For the scores' statistics.

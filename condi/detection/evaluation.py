@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from condi import metrics
 from condi.data import Samples
-from condi.detector import Detector, Scored
+from condi.detection import metrics
+from condi.detection.detector import Detector, Scored
 from condi.settings import METHODS
 from hsic_kernels import Gaussian, Kernel, Linear, conditional_hsic
 

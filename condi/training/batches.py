@@ -2,40 +2,21 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
+from condi.data.datasets import Data, fetch
+from condi.data.seeds import AUGMENT, INLIERS, OUTLIERS, seed_torch, shuffled
 from condi.errors import InputError
-from condi.seeds import AUGMENT, HOLD_OUT, INLIERS, OUTLIERS, seed_torch, shuffled
 from condi.settings import Settings
 
-Data = Any  # Anything with a length whose items are an input, or an (input, label).
 Change = Callable[[Tensor], Tensor]
-_MOST_HELD_OUT = 5000
-
-
-def inputs_and_labels(batch: Any) -> tuple[Tensor, Tensor | None]:
-    if isinstance(batch, Tensor):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def fetch(data: Data, rows: Iterable[int]) -> tuple[Tensor, Tensor | None]:
-    return inputs_and_labels(default_collate([data[int(row)] for row in rows]))
-
-
-def hold_out(targets: Sequence[int], settings: Settings) -> tuple[list[int], list[int]]:
-    """The rows to train on, at least one of each class, and those that set the threshold."""
-    order = shuffled(len(targets), HOLD_OUT, settings.seed)
-    count = min(math.ceil(settings.holdout * len(order)), _MOST_HELD_OUT)
-    spare = np.delete(order, np.unique(np.asarray(targets)[order], return_index=True)[1])
-    return np.setdiff1d(order, spare[:count]).tolist(), sorted(spare[:count].tolist())
 
 
 class Batch(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from condi import paper
+from condi.reporting import paper
 from hsic_kernels import Gaussian, conditional_hsic
 
 _LONG_SECONDS = 0.3  # A turn has three calls or more, unless fewer take this long.
