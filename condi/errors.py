@@ -26,7 +26,7 @@ def reading(source: object, what: str) -> Iterator[None]:
         ) from error
 
 
-def vision(module: str) -> Any:
+def import_torchvision(module: str) -> Any:
     """A module of torchvision, which is optional."""
     try:
         return import_module(f"torchvision.{module}")

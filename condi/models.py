@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor, nn
 
-from condi.errors import InputError, vision
+from condi.errors import InputError, import_torchvision
 
 
 class Classifier(nn.Module):
@@ -63,12 +63,14 @@ class _LastState(nn.Module):
     def forward(self, embedded: Tensor) -> Tensor:
         state = None
         if not self.training:
-            words = embedded.any(2, keepdim=True)
-            embedded = embedded * words  # A score's step on the input leaves the padding alone.
+            is_token = embedded.any(2, keepdim=True)
+            embedded = embedded * is_token  # A score's step on the input leaves the padding alone.
             # The padding that all rows start with gives all the same state, so one row does for it.
-            if shared := int(words.any(0).byte().argmax()):
-                state = self.gru(embedded[:1, :shared].detach())[1].repeat(1, len(embedded), 1)
-                embedded = embedded[:, shared:]
+            if common_padding := int(is_token.any(0).byte().argmax()):
+                state = self.gru(embedded[:1, :common_padding].detach())[1].repeat(
+                    1, len(embedded), 1
+                )
+                embedded = embedded[:, common_padding:]
         last: Tensor = self.gru(embedded, state)[1][-1]
         return last
 
@@ -86,27 +88,33 @@ class _FromBytes(nn.Module):
         return images / 255 if images.dtype == torch.uint8 else images
 
 
-def _activate(channels: int) -> nn.Module:
+def _norm_and_relu(channels: int) -> nn.Module:
     return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(inplace=True))
 
 
-def _convolve(before: int, after: int, side: int, stride: int = 1) -> nn.Module:
-    layer = nn.Conv2d(before, after, side, stride, side // 2, bias=False)
+def _convolution(
+    in_channels: int, out_channels: int, kernel_size: int, stride: int = 1
+) -> nn.Module:
+    layer = nn.Conv2d(in_channels, out_channels, kernel_size, stride, kernel_size // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out")
     return layer
 
 
 class _WideBlock(nn.Module):
-    def __init__(self, before: int, after: int, stride: int, dropout: float) -> None:
+    def __init__(self, in_channels: int, out_channels: int, stride: int, dropout: float) -> None:
         super().__init__()
-        self.activate = _activate(before)
+        self.activate = _norm_and_relu(in_channels)
         self.residual = nn.Sequential(
-            _convolve(before, after, 3, stride),
-            _activate(after),
+            _convolution(in_channels, out_channels, 3, stride),
+            _norm_and_relu(out_channels),
             nn.Dropout(dropout),
-            _convolve(after, after, 3),
+            _convolution(out_channels, out_channels, 3),
         )
-        self.shortcut = None if before == after else _convolve(before, after, 1, stride)
+        self.shortcut = (
+            None
+            if in_channels == out_channels
+            else _convolution(in_channels, out_channels, 1, stride)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.activate(x)
@@ -122,18 +130,20 @@ def wrn(depth: int, width: int, num_classes: int) -> Classifier:
         raise InputError(
             f"a WRN's depth is 10, 16, 22, ... and its width 1 or more, got {depth}-{width}"
         )
-    layers, channels = [_convolve(3, 16, 3)], 16
+    layers, channels = [_convolution(3, 16, 3)], 16
     for stage in range(3):
         for block in range((depth - 4) // 6):
-            after, stride = (16 * width) << stage, 2 if stage and not block else 1
-            layers.append(_WideBlock(channels, after, stride, 0.3 if width > 1 else 0))
-            channels = after
-    encoder = nn.Sequential(*layers, _activate(channels), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+            out_channels, stride = (16 * width) << stage, 2 if stage and not block else 1
+            layers.append(_WideBlock(channels, out_channels, stride, 0.3 if width > 1 else 0))
+            channels = out_channels
+    encoder = nn.Sequential(
+        *layers, _norm_and_relu(channels), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    )
     return Classifier(encoder, channels, num_classes, _FromBytes())
 
 
 def resnet18(num_classes: int) -> Classifier:
-    encoder = vision("models").resnet18()
+    encoder = import_torchvision("models").resnet18()
     encoder.fc = nn.Identity()
     return Classifier(encoder, 512, num_classes, _FromBytes())
 

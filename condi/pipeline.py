@@ -11,10 +11,10 @@ from torch.utils.data import ConcatDataset
 
 from condi import data
 from condi.data.augmentation import Distort, ShiftAndMirror
-from condi.data.preprocessing import KINDS, Images, Prepared
+from condi.data.preprocessing import PREPROCESSING_BY_KIND, Images, PreprocessedDataset
 from condi.data.seeds import MODEL, seed_torch
 from condi.detection.detector import Detector
-from condi.errors import InputError, reading, vision
+from condi.errors import InputError, import_torchvision, reading
 from condi.models import Classifier
 from condi.runs import Checkpoint, Run
 from condi.settings import Settings, defaults_for, preset_values
@@ -41,14 +41,17 @@ def train_files(
 
     To resume, nothing but `out` is needed.
     """
-    run, before = Run(out), None
-    run.check_free(resume, overwrite)
+    run, stored_settings = Run(out), None
+    run.check_can_start(resume, overwrite)
     outliers = [outliers] if isinstance(outliers, str | os.PathLike) else outliers
     if resume and run.checkpoint.exists():
         stored = run.load()
         if not stored["source"]:
             raise InputError(f"{out}: was trained from Python; resume it with condi.train")
-        before, (old_inliers, *old_outliers) = stored["settings"], stored["source"]["paths"]
+        stored_settings, (old_inliers, *old_outliers) = (
+            stored["settings"],
+            stored["source"]["paths"],
+        )
         inliers, outliers = inliers or old_inliers, outliers or old_outliers
     if inliers is None:
         raise InputError(
@@ -56,34 +59,37 @@ def train_files(
             if resume
             else "give the inliers"
         )
-    method = Settings(**(before or {}) | changes).method
+    method = Settings(**(stored_settings or {}) | changes).method
     changes = (preset_values(preset, method) if preset else {}) | changes
 
     paths = [inliers, *outliers]
-    first, *others = sets = [data.read(path) for path in paths]
-    settings = Settings(**(before or defaults_for(first.kind, method)) | changes)
-    classes, prepare = first.classes(), KINDS[first.kind].fit(first, settings)
+    inlier_samples, *outlier_samples = sets = [data.read(path) for path in paths]
+    settings = Settings(**(stored_settings or defaults_for(inlier_samples.kind, method)) | changes)
+    classes, preprocessing = (
+        inlier_samples.classes(),
+        PREPROCESSING_BY_KIND[inlier_samples.kind].fit(inlier_samples, settings),
+    )
     with torch.random.fork_rng([]):
         seed_torch(MODEL, settings.seed)
-        model = prepare.model(settings.model, len(classes))
-    changers: dict[str, Any] = {}
-    if isinstance(prepare, Images):
-        vision("transforms")
-        changers = {
+        model = preprocessing.model(settings.model, len(classes))
+    transforms: dict[str, Any] = {}
+    if isinstance(preprocessing, Images):
+        import_torchvision("transforms")
+        transforms = {
             "distort": Distort(settings.cutmix),
-            "augment": ShiftAndMirror(prepare.size) if settings.augment else None,
+            "augment": ShiftAndMirror(preprocessing.size) if settings.augment else None,
         }
-    parts = [Prepared(samples, prepare).cached() for samples in others]
+    parts = [PreprocessedDataset(samples, preprocessing).cached() for samples in outlier_samples]
     source = {
         "paths": [str(Path(path).absolute()) for path in paths],
         "fingerprints": [data.fingerprint(samples) for samples in sets],
-        "kind": first.kind,
+        "kind": inlier_samples.kind,
         "classes": classes,
-        "preprocessing": asdict(prepare),  # type: ignore[call-overload]
+        "preprocessing": asdict(preprocessing),  # type: ignore[call-overload]
     }
     detector = train(
         model,
-        Prepared(first, prepare, classes).cached(),
+        PreprocessedDataset(inlier_samples, preprocessing, classes).cached(),
         ConcatDataset(parts) if parts else None,
         settings,
         out=out,
@@ -93,16 +99,16 @@ def train_files(
         workers=workers,
         progress=progress,
         source=source,
-        **changers,
+        **transforms,
     )
-    detector.classes, detector.preprocessing = classes, prepare
+    detector.classes, detector.preprocessing = classes, preprocessing
     return detector
 
 
 def load(run: PathLike, model: Classifier | None = None, device: str | None = None) -> Detector:
     """The detector of a finished run. One that was trained with a model of your own needs another
     such `model`, to load the weights into."""
-    return restore(Run(run).load(lazily=True), Run(run), model, device)
+    return restore(Run(run).load(mmap=True), Run(run), model, device)
 
 
 def restore(
@@ -112,15 +118,17 @@ def restore(
         if not state["detector"]:
             raise InputError(f"{run.folder}: has not finished; go on with condi train --resume")
         source, settings = state["source"], Settings(**state["settings"])
-        prepare = KINDS[source["kind"]](**source["preprocessing"]) if source else None
+        preprocessing = (
+            PREPROCESSING_BY_KIND[source["kind"]](**source["preprocessing"]) if source else None
+        )
         if model is None:
-            if prepare is None:
+            if preprocessing is None:
                 raise InputError(f"{run.folder}: has a model of its own; pass one to condi.load")
             with torch.random.fork_rng([]):
-                model = prepare.model(settings.model, len(source["classes"]))
+                model = preprocessing.model(settings.model, len(source["classes"]))
         model.load_state_dict(state["model"])
         detector = Detector(model.to(choose_device(device)).eval(), settings)
         detector.load_state_dict(state["detector"])
-        if prepare:
-            detector.classes, detector.preprocessing = source["classes"], prepare
+        if preprocessing:
+            detector.classes, detector.preprocessing = source["classes"], preprocessing
         return detector

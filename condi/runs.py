@@ -17,7 +17,7 @@ Checkpoint = dict[str, Any]
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete and on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -40,12 +40,12 @@ class Run:
         self.folder = Path(folder)
         self.checkpoint = self.folder / CHECKPOINT
 
-    def load(self, lazily: bool = False) -> Checkpoint:
+    def load(self, mmap: bool = False) -> Checkpoint:
         """`lazily` maps the file, so that a detector need not read the bank."""
         if not self.checkpoint.exists():
             raise InputError(f"{self.folder}: is not a run, as it has no {CHECKPOINT}")
         with reading(self.checkpoint, "a checkpoint"):
-            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True, mmap=lazily)
+            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True, mmap=mmap)
         version = state.get("condi_format") if isinstance(state, dict) else None
         if version is None:
             raise InputError(f"{self.checkpoint}: was not written by condi")
@@ -56,28 +56,32 @@ class Run:
         return dict(state)
 
     def save(self, state: Checkpoint) -> None:
-        with replacing(self.checkpoint) as file:
+        with atomic_write(self.checkpoint) as file:
             torch.save({"condi_format": FORMAT} | state, file)
             # They would describe another model.
             for name in (METRICS, REPORT) if self.checkpoint.exists() else ():
                 (self.folder / name).unlink(missing_ok=True)
 
-    def check_free(self, resume: bool, overwrite: bool) -> None:
+    def check_can_start(self, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
             raise InputError("choose either to resume or to overwrite")
         if self.checkpoint.exists() and not (resume or overwrite):
             raise InputError(f"{self.folder}: holds a run already; pass --resume or --overwrite")
 
     @contextmanager
-    def training(self, resume: bool, overwrite: bool, writes: bool) -> Iterator[Checkpoint | None]:
+    def lock_for_training(
+        self, resume: bool, overwrite: bool, is_writer: bool
+    ) -> Iterator[Checkpoint | None]:
         """Keeps other trainers out, and gives the checkpoint to go on from."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.folder / ".lock").acquire(timeout=0) if writes else nullcontext()
+            lock = (
+                FileLock(self.folder / ".lock").acquire(timeout=0) if is_writer else nullcontext()
+            )
         except Timeout:
             raise InputError(f"{self.folder}: another process is training in it") from None
         except OSError as error:
             raise InputError(f"{self.folder}: cannot be written ({error.strerror})") from error
         with lock:
-            self.check_free(resume, overwrite)
+            self.check_can_start(resume, overwrite)
             yield self.load() if resume and self.checkpoint.exists() else None

@@ -134,7 +134,7 @@ def _within(value: float, interval: str) -> bool:
     return low < value < high or value in ends
 
 
-BY_KIND: dict[str, dict[str, Any]] = {
+DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
     "features": {},
     "text": {"score": "outlier-distance", "epochs": 5, "learning_rate": 0.01},
     "images": {
@@ -171,25 +171,39 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 PRESETS = tuple(_PRESETS)
 
-_SCALE = 16384  # The authors' code multiplies the paper's lambda by it.
+_WEIGHT_PER_LAMBDA = 16384  # The authors' code multiplies the paper's lambda by it.
 # The bandwidth and the weight of each method, under each preset in turn.
-_PAPER: dict[str, list[tuple[float | None, float | None]]] = {
-    "conditional-i": [(5, 0.03 * _SCALE), (4, 0.06 * _SCALE), (3, 0.2 * _SCALE)],
-    "conditional-i-generative": [(5, 0.5 * _SCALE), (20, 300 * _SCALE), (None, None)],
-    "hood": [(5, _SCALE)] * 3,
-    "hood-bank": [(5, _SCALE)] * 3,
+_PAPER_SIGMA_AND_WEIGHT: dict[str, list[tuple[float | None, float | None]]] = {
+    "conditional-i": [
+        (5, 0.03 * _WEIGHT_PER_LAMBDA),
+        (4, 0.06 * _WEIGHT_PER_LAMBDA),
+        (3, 0.2 * _WEIGHT_PER_LAMBDA),
+    ],
+    "conditional-i-generative": [
+        (5, 0.5 * _WEIGHT_PER_LAMBDA),
+        (20, 300 * _WEIGHT_PER_LAMBDA),
+        (None, None),
+    ],
+    "hood": [(5, _WEIGHT_PER_LAMBDA)] * 3,
+    "hood-bank": [(5, _WEIGHT_PER_LAMBDA)] * 3,
     "oe": [(None, 0.5), (None, 0.5), (None, 6)],
 }
 
 
 def defaults_for(kind: str, method: str) -> dict[str, Any]:
     """Where they differ from those of Settings. K-Base has no outliers to measure a distance to."""
-    return BY_KIND[kind] | ({"score": "combined"} if (kind, method) == ("text", "k-base") else {})
+    return DEFAULTS_BY_KIND[kind] | (
+        {"score": "combined"} if (kind, method) == ("text", "k-base") else {}
+    )
 
 
 def preset_values(name: str, method: str) -> dict[str, Any]:
     if name not in PRESETS:
         raise InputError(f"preset must be in {PRESETS}, got {name!r}")
-    sigma, weight = _PAPER[method][PRESETS.index(name)] if method in _PAPER else (None, None)
-    usual = defaults_for("text" if name == "20ng" else "images", method)
-    return usual | _PRESETS[name] | {"sigma": sigma, "weight": weight, "warmup_epochs": 5}
+    sigma, weight = (
+        _PAPER_SIGMA_AND_WEIGHT[method][PRESETS.index(name)]
+        if method in _PAPER_SIGMA_AND_WEIGHT
+        else (None, None)
+    )
+    defaults = defaults_for("text" if name == "20ng" else "images", method)
+    return defaults | _PRESETS[name] | {"sigma": sigma, "weight": weight, "warmup_epochs": 5}

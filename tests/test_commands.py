@@ -238,7 +238,7 @@ def test_a_bad_checkpoint(folder, change, message):
 
 
 def test_a_damaged_image_that_a_worker_meets_gives_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("condi.data.preprocessing._MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr("condi.data.preprocessing._MAX_CACHED_BYTES", 0)
     inliers, outliers = toy_data.training_files(tmp_path, "images", 8)
     (outliers / "2.png").write_text("no image")
     arguments = (

@@ -12,7 +12,7 @@ from PIL import Image
 from toy_data import images
 
 from condi import InputError, Settings, data
-from condi.data.preprocessing import KINDS, Prepared
+from condi.data.preprocessing import PREPROCESSING_BY_KIND, PreprocessedDataset
 
 TEXTS, LABELS = ['a, "b"; c', "déjà vu"], ["3", "café"]
 JSON = '{"text": "a, \\"b\\"; c", "label": 3}\n{"text": "déjà vu", "label": "café"}\n'
@@ -35,11 +35,11 @@ SAVED = {
 
 
 def fitted(samples, **settings):
-    return KINDS[samples.kind].fit(samples, Settings(**settings))
+    return PREPROCESSING_BY_KIND[samples.kind].fit(samples, Settings(**settings))
 
 
 def tensors(samples, **settings):
-    return torch.stack([x for x, _ in Prepared(samples, fitted(samples, **settings))])
+    return torch.stack([x for x, _ in PreprocessedDataset(samples, fitted(samples, **settings))])
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -55,9 +55,9 @@ def test_text_as_people_save_it(tmp_path, name, saved, zipped):
 
 def test_texts_are_known_by_their_lines(tmp_path):
     (path := tmp_path / "x.csv").write_text(f'\ntext\n"one\ntwo"\n\n{"long " * 50_000}\ntext\n')
-    assert data.read(path).places == [3, 6, 7]
+    assert data.read(path).locations == [3, 6, 7]
     (path := tmp_path / "x.txt").write_text("one\u2028line\x0c\n\nlast", encoding="utf-8")
-    assert data.read(path).places == [1, 3]
+    assert data.read(path).locations == [1, 3]
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_images_of_each_mode_and_size(tmp_path):
         (tmp_path / clutter).write_text("x")
     with pytest.warns(UserWarning, match=r"left out 1 file\(s\) of no image type, such as notes"):
         samples = data.read(tmp_path)
-    assert (samples.places, samples.labels) == (sorted(files), list("aaabbcc"))
+    assert (samples.locations, samples.labels) == (sorted(files), list("aaabbcc"))
     *greys, clear, upright = tensors(samples, image_size=8)
     assert all(x.shape == (3, 8, 8) and (x == 100).all() for x in greys)
     assert (clear == 255).all()

@@ -161,7 +161,7 @@ def test_batches_cover_the_data_and_share_out():
         torch.arange(100, 109),
     )
     whole = Batches(inliers, outliers, SMALL)
-    parts = [Batches(inliers, outliers, SMALL, share=(rank, 2)) for rank in (0, 1)]
+    parts = [Batches(inliers, outliers, SMALL, rank=rank, world_size=2) for rank in (0, 1)]
     seen = [whole[step].inputs for step in range(len(whole))]
     assert [len(x) for x in seen] == [11 + 12] * 9
     assert (
@@ -326,7 +326,7 @@ def test_overwriting_takes_only_the_runs_own_files(tmp_path):
 
 def test_a_second_trainer_is_kept_out(tmp_path):
     with (
-        Run(tmp_path).training(False, False, True),
+        Run(tmp_path).lock_for_training(False, False, True),
         pytest.raises(InputError, match="another process"),
     ):
         train(tmp_path)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.recipes import study, tasks
 from condi import Detector, Settings, data
 from condi.data.datasets import fetch
-from condi.data.preprocessing import Prepared
+from condi.data.preprocessing import PreprocessedDataset
 from condi.detection import metrics
 from condi.training import methods
 
@@ -35,7 +35,7 @@ def main(folder: Path, out: Path, precision: str) -> None:
     model = trained.model.eval()
 
     def tensors(path: Path, classes: list[str] | None = None) -> tuple[Tensor, Tensor]:
-        prepared = Prepared(data.read(path), trained.preprocessing, classes)
+        prepared = PreprocessedDataset(data.read(path), trained.preprocessing, classes)
         images, labels = fetch(prepared, range(len(prepared)))
         return images / 255, labels
 

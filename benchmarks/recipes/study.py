@@ -157,8 +157,8 @@ def report(chosen: Sequence[tuple[Job, str]], seeds: Callable[[Job], int], out: 
                 if s == name
             )
             words = job.task.name, job.method, job.label(), name + marks, str(len(runs)), accuracy
-            rows.append([*words, *tables.figures(runs, name)])
-        each = (tables.figures(runs, score, title)[1] for title in runs[0]["outliers"])
+            rows.append([*words, *tables.metric_cells(runs, name)])
+        each = (tables.metric_cells(runs, score, title)[1] for title in runs[0]["outliers"])
         by_set.append([job.task.name, job.method, *each])
     show(
         ["Test", "Training", "Settings", "Score", "Seeds", "Accuracy", "FPR95", "AUROC", "AUPR"],

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from condi.detection.detector import FALSE_ALARMS
 from condi.errors import InputError
 from condi.pipeline import train_files
-from condi.settings import BY_KIND, PRESETS, SCORES, Settings, type_of
+from condi.settings import DEFAULTS_BY_KIND, PRESETS, SCORES, Settings, type_of
 from condi.training.trainer import choose_device
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -50,15 +50,15 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
     for setting in reversed(fields(Settings)):
         flag = setting.name.replace("_", "-")
         kind, allowed = type_of(setting.type), setting.metadata["allowed"]
-        usual = [
+        by_kind = [
             f"{values[setting.name]} for {data}"
-            for data, values in BY_KIND.items()
+            for data, values in DEFAULTS_BY_KIND.items()
             if setting.name in values
         ]
         default = (
             ""
             if setting.default is None
-            else f"  [default: {', '.join([str(setting.default), *usual])}]"
+            else f"  [default: {', '.join([str(setting.default), *by_kind])}]"
         )
         command = click.option(
             f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}",

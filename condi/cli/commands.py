@@ -12,13 +12,13 @@ from condi.data.samples import is_whole_number
 from condi.detection import evaluation, metrics
 from condi.errors import InputError
 from condi.reporting import report, tables
-from condi.runs import METRICS, REPORT, Run, replacing
+from condi.runs import METRICS, REPORT, Run, atomic_write
 
 _COLUMNS = "input", "predicted_class", "ood_score", "is_ood"
 
 
 def _write(path: Path, text: str) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))  # A file's name may be any bytes.
 
 
@@ -33,21 +33,23 @@ def evaluate(
     if joint_report and joint_report.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{joint_report}: the report's name must end in .html")
     runs = [Run(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
-    known, *others = (data.read(path, testing=True) for path in (inliers, *outliers))
-    console, found = tables.console(), []
+    inlier_samples, *outlier_samples = (
+        data.read(path, testing=True) for path in (inliers, *outliers)
+    )
+    console, evaluations = tables.console(), []
     for run in runs:
-        state = run.load(lazily=True)
+        state = run.load(mmap=True)
         result = evaluation.evaluate(
-            pipeline.restore(state, run, device=device), known, others, scores
+            pipeline.restore(state, run, device=device), inlier_samples, outlier_samples, scores
         )
         trained_on = f"{zlib.crc32(str(state['source']['fingerprints']).encode()):08x}"
         result.results |= {"run": str(run.folder), "data": trained_on, "history": state["history"]}
         _write(run.folder / METRICS, json.dumps(result.results, indent=1) + "\n")
         _write(run.folder / REPORT, report.render([result]))
-        found.append(result)
+        evaluations.append(result)
     if joint_report:
-        _write(joint_report, report.render(found))
-    results = [result.results for result in found]
+        _write(joint_report, report.render(evaluations))
+    results = [result.results for result in evaluations]
     for table in [tables.comparison(results)] if results[1:] else tables.of_run(results[0]):
         console.print(table.title, table.for_terminal())
     if not results[1:] and results[0]["accuracy"] is not None:
@@ -57,7 +59,7 @@ def evaluate(
     console.print(f"Wrote {METRICS} and {REPORT} in {where}", soft_wrap=True)
 
 
-def _as_text(name: object) -> str:
+def _escape_formula(name: object) -> str:
     """A spreadsheet would take these for formulas."""
     text = str(name)
     formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
@@ -88,7 +90,12 @@ def score(
     writer.writerow(_COLUMNS)
     for index, (value, flag) in enumerate(zip(scores.tolist(), flags.tolist(), strict=True)):
         writer.writerow(
-            [_as_text(samples.place(index)), _as_text(classes[index]), value, int(flag)]
+            [
+                _escape_formula(samples.location(index)),
+                _escape_formula(classes[index]),
+                value,
+                int(flag),
+            ]
         )
     _write(out, text.getvalue())
     tables.console().print(

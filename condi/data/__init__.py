@@ -27,7 +27,7 @@ def read(source: str | os.PathLike[str], testing: bool = False) -> Samples:
     if suffix in (".npz", ".npy"):
         return (arrays.read_npz if suffix == ".npz" else arrays.read_npy)(path)
     if suffix in images.SUFFIXES:
-        return Samples(str(path), "images", [path], places=[path.name])
+        return Samples(str(path), "images", [path], locations=[path.name])
     if text.suffix(path) in text.READERS:
         return text.read(path)
     known = ", ".join([".npz", ".npy", *text.READERS])
@@ -45,7 +45,7 @@ def _read_folder(folder: Path, testing: bool) -> Samples:
 
 def fingerprint(samples: Samples) -> int:
     """Changes with the contents, not with where they lie. Image files count by name and size."""
-    items = samples.items.array if isinstance(samples.items, arrays.Pixels) else samples.items
+    items = samples.items.array if isinstance(samples.items, arrays.ImageArray) else samples.items
     total = zlib.crc32(ascii(samples.labels).encode())
     if isinstance(items, np.ndarray):
         for chunk in arrays.chunks(items):
@@ -53,5 +53,5 @@ def fingerprint(samples: Samples) -> int:
         return total
     if samples.kind == "images":
         with reading(samples.source, "a folder"):
-            items = samples.places, [path.stat().st_size for path in items]
+            items = samples.locations, [path.stat().st_size for path in items]
     return zlib.crc32(ascii(items).encode(), total)

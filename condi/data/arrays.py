@@ -22,7 +22,7 @@ def chunks(array: Array) -> Iterator[Array]:
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
-class Pixels:
+class ImageArray:
     """(n, height, width, channels), handed out image by image as bytes."""
 
     def __init__(self, array: Array, source: str) -> None:
@@ -65,7 +65,7 @@ def from_array(source: str, kind: str, array: Array, labels: Array | None = None
                 f"{source}: labels must have shape ({len(array)},), got {labels.shape}"
             )
         names = [label_name(label) for label in labels.ravel().tolist()]
-    return Samples(source, kind, Pixels(array, source) if kind == "images" else array, names)
+    return Samples(source, kind, ImageArray(array, source) if kind == "images" else array, names)
 
 
 def _channels_last(array: Array, source: str) -> Array:
@@ -93,9 +93,9 @@ def read_npz(path: Path) -> Samples:
 def read_npy(path: Path) -> Samples:
     """The labels of train_images.npy are in train_labels.npy; those of x.npy in x_labels.npy."""
     stem, found = re.subn("|".join(KINDS), "labels", path.stem)
-    beside = path.with_stem(stem if found else f"{stem}_labels")
-    with reading(beside, "a .npy file"):
-        labels = np.load(beside) if beside.exists() else None
+    labels_path = path.with_stem(stem if found else f"{stem}_labels")
+    with reading(labels_path, "a .npy file"):
+        labels = np.load(labels_path) if labels_path.exists() else None
     with reading(path, "a .npy file"):
         array = np.load(path, mmap_mode="r")
         return from_array(str(path), "images" if array.ndim > 2 else "features", array, labels)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from condi.errors import vision
+from condi.errors import import_torchvision
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class ShiftAndMirror:
     size: int
 
     def __call__(self, batch: Tensor) -> Tensor:
-        v2, margin = vision("transforms.v2.functional"), self.size // 8
+        v2, margin = import_torchvision("transforms.v2.functional"), self.size // 8
         corners = torch.randint(2 * margin + 1, (len(batch), 2)).tolist()
         images = zip(v2.pad(batch, [margin]), corners, strict=True)
         batch = torch.stack([v2.crop(x, *corner, self.size, self.size) for x, corner in images])
@@ -27,9 +27,9 @@ class Distort:
     cutmix: float = 0
 
     def __call__(self, batch: Tensor) -> Tensor:
-        v2 = vision("transforms.v2")
-        change = v2.Compose([v2.ToPILImage(), v2.RandAugment(5, 30), v2.PILToTensor()])
-        batch = torch.stack([change(image) for image in batch])
+        v2 = import_torchvision("transforms.v2")
+        transform = v2.Compose([v2.ToPILImage(), v2.RandAugment(5, 30), v2.PILToTensor()])
+        batch = torch.stack([transform(image) for image in batch])
         if self.cutmix:
             no_labels = torch.zeros(len(batch), dtype=torch.int64)
             batch, _ = v2.CutMix(alpha=self.cutmix, num_classes=1)(batch, no_labels)

@@ -11,23 +11,25 @@ from condi.data.arrays import Array, from_array
 from condi.data.samples import Samples
 from condi.errors import InputError, reading
 
-_NAMES = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
+_FILE_NAMES = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _PIXELS = 3 * 32 * 32
-_NUMPY = "numpy", "numpy.core.multiarray", "numpy._core.multiarray", "numpy._core.numeric"
-_BUILDERS = "_reconstruct", "_frombuffer", "ndarray", "dtype"
+_NUMPY_MODULES = "numpy", "numpy.core.multiarray", "numpy._core.multiarray", "numpy._core.numeric"
+_ARRAY_CONSTRUCTORS = "_reconstruct", "_frombuffer", "ndarray", "dtype"
 
 
 class _ArraysOnly(pickle.Unpickler):
     """A plain unpickler would run any code that a file asks for."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode") or (module in _NUMPY and name in _BUILDERS):
+        if (module, name) == ("_codecs", "encode") or (
+            module in _NUMPY_MODULES and name in _ARRAY_CONSTRUCTORS
+        ):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
 
 
 def is_file(path: Path) -> bool:
-    return bool(_NAMES.fullmatch(path.name)) and path.is_file()
+    return bool(_FILE_NAMES.fullmatch(path.name)) and path.is_file()
 
 
 def files_in(folder: Path, testing: bool) -> list[Path]:
@@ -38,12 +40,12 @@ def files_in(folder: Path, testing: bool) -> list[Path]:
     return wanted
 
 
-def _batch(path: Path) -> tuple[Array, Array]:
+def _read_batch(path: Path) -> tuple[Array, Array]:
     with reading(path, "a CIFAR batch"):
         if path.suffix == ".bin":
-            skip = 1 if "batch" in path.name else 2  # CIFAR-100 has a coarse label first.
-            records = np.fromfile(path, np.uint8).reshape(-1, skip + _PIXELS)
-            pixels, labels = records[:, skip:], records[:, skip - 1]
+            label_bytes = 1 if "batch" in path.name else 2  # CIFAR-100 has a coarse label first.
+            records = np.fromfile(path, np.uint8).reshape(-1, label_bytes + _PIXELS)
+            pixels, labels = records[:, label_bytes:], records[:, label_bytes - 1]
         else:
             with path.open("rb") as file:
                 stored = _ArraysOnly(file, encoding="latin1").load()
@@ -55,5 +57,5 @@ def _batch(path: Path) -> tuple[Array, Array]:
 
 
 def read(source: Path, files: list[Path]) -> Samples:
-    pixels, labels = map(np.concatenate, zip(*map(_batch, files), strict=True))
+    pixels, labels = map(np.concatenate, zip(*map(_read_batch, files), strict=True))
     return from_array(str(source), "images", pixels, labels)

@@ -17,14 +17,14 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def at_random(classes: int, count: int, seed: Tensor, step: Tensor) -> Tensor:
+def at_random(num_classes: int, count: int, seed: Tensor, step: Tensor) -> Tensor:
     """Without repeats: those with the highest of distinct, pseudo-random keys."""
     key = _mix(_mix(_mix(seed >> 32) ^ (seed & _MASK)) ^ (step & _MASK))
-    return _mix(_mix(torch.arange(classes, device=step.device)) ^ key).topk(count).indices
+    return _mix(_mix(torch.arange(num_classes, device=step.device)) ^ key).topk(count).indices
 
 
-def in_turn(classes: int, count: int, seed: Tensor, step: Tensor) -> Tensor:
-    return (step * count + torch.arange(count, device=step.device)) % classes
+def in_turn(num_classes: int, count: int, seed: Tensor, step: Tensor) -> Tensor:
+    return (step * count + torch.arange(count, device=step.device)) % num_classes
 
 
 ORDERS = {"random": at_random, "in_turn": in_turn}

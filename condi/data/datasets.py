@@ -12,7 +12,7 @@ from condi.data.seeds import HOLD_OUT, shuffled
 from condi.settings import Settings
 
 Data = Any  # Anything with a length whose items are an input, or an (input, label).
-_MOST_HELD_OUT = 5000
+_MAX_HELD_OUT = 5000
 
 
 def inputs_and_labels(batch: Any) -> tuple[Tensor, Tensor | None]:
@@ -28,6 +28,6 @@ def fetch(data: Data, rows: Iterable[int]) -> tuple[Tensor, Tensor | None]:
 def hold_out(targets: Sequence[int], settings: Settings) -> tuple[list[int], list[int]]:
     """The rows to train on, at least one of each class, and those that set the threshold."""
     order = shuffled(len(targets), HOLD_OUT, settings.seed)
-    count = min(math.ceil(settings.holdout * len(order)), _MOST_HELD_OUT)
-    spare = np.delete(order, np.unique(np.asarray(targets)[order], return_index=True)[1])
-    return np.setdiff1d(order, spare[:count]).tolist(), sorted(spare[:count].tolist())
+    count = min(math.ceil(settings.holdout * len(order)), _MAX_HELD_OUT)
+    candidates = np.delete(order, np.unique(np.asarray(targets)[order], return_index=True)[1])
+    return np.setdiff1d(order, candidates[:count]).tolist(), sorted(candidates[:count].tolist())

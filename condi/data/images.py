@@ -25,21 +25,21 @@ SUFFIXES = {
     ".tiff",
     ".webp",
 }
-_CLUTTER = {"__macosx", "desktop.ini", "thumbs.db"}
+_SYSTEM_FILES = {"__macosx", "desktop.ini", "thumbs.db"}
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _CLUTTER
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
 
 
-def _fail(error: OSError) -> None:
+def _raise_input_error(error: OSError) -> None:
     raise InputError(f"{error.filename}: {error.strerror}")
 
 
 def read_folder(folder: Path) -> Samples:
     """An image's label is the name of the subfolder that it is in, at whatever depth."""
     names: list[Path] = []
-    for parent, folders, files in os.walk(folder, onerror=_fail, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=_raise_input_error, followlinks=True):
         if Path(parent).is_symlink() and Path(parent).parent.resolve().is_relative_to(
             Path(parent).resolve()
         ):
@@ -57,8 +57,8 @@ def read_folder(folder: Path) -> Samples:
         message = f"{folder}: left out {len(others)} file(s) of no image type, such as {others[0]}"
         warnings.warn(message, stacklevel=2)
     labels = [label_name(x.parts[0]) if x.parts[1:] else None for x in names]
-    paths, places = [folder / name for name in names], [name.as_posix() for name in names]
-    return Samples(str(folder), "images", paths, labels if any(labels) else None, places)
+    paths, locations = [folder / name for name in names], [name.as_posix() for name in names]
+    return Samples(str(folder), "images", paths, labels if any(labels) else None, locations)
 
 
 def decode(item: Any) -> Image.Image:

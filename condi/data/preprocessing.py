@@ -21,9 +21,9 @@ from condi.data.datasets import hold_out
 from condi.errors import InputError
 from condi.settings import Settings
 
-_MOST_CACHED_BYTES = 1 << 30
+_MAX_CACHED_BYTES = 1 << 30
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese go character by character.
-_TOKENS = {
+_TOKEN_PATTERNS = {
     "words": re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"),
     "spaces": re.compile(r"\S+"),
     "letters": re.compile(r"[a-z]{3,}"),
@@ -76,8 +76,8 @@ class Features(Preprocessing):
         mean = origin + sum((chunk - origin).sum(0) for chunk in chunks()) / len(inliers)
         deviation = np.sqrt(sum(((chunk - mean) ** 2).sum(0) for chunk in chunks()) / len(inliers))
         # A column that is nearly always the same has a deviation far below its rare values.
-        reach = np.max([abs(chunk - mean).max(0) for chunk in chunks()], 0)
-        spread = np.where(reach > 0, np.maximum(deviation, reach / 4), 1)
+        max_deviation = np.max([abs(chunk - mean).max(0) for chunk in chunks()], 0)
+        spread = np.where(max_deviation > 0, np.maximum(deviation, max_deviation / 4), 1)
         return cls(torch.from_numpy(mean), torch.from_numpy(spread))
 
     def __call__(self, item: Any) -> Tensor:
@@ -107,15 +107,15 @@ class Images(Preprocessing):
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Images":
-        some = range(0, len(inliers), len(inliers) // 1000 + 1)
-        sides = (min(images.decode(inliers.items[i]).size) for i in some[::5])
+        rows = range(0, len(inliers), len(inliers) // 1000 + 1)
+        sides = (min(images.decode(inliers.items[i]).size) for i in rows[::5])
         size = settings.image_size or int(np.clip(np.median(list(sides)), 8, 64))
-        pixels = torch.stack([_square(inliers.items[i], size) for i in some]) / 255
+        pixels = torch.stack([_resize_and_crop(inliers.items[i], size) for i in rows]) / 255
         spread, mean = torch.std_mean(pixels, (0, 2, 3), keepdim=True)
         return cls(size, mean, spread.clamp(min=1 / 255))
 
     def __call__(self, item: Any) -> Tensor:
-        return _square(item, self.size)
+        return _resize_and_crop(item, self.size)
 
     def model(self, name: str | None, num_classes: int) -> models.Classifier:
         name = name or ("wrn-40-2" if self.size < 48 else "resnet-18")
@@ -131,7 +131,7 @@ class Images(Preprocessing):
         return super().samples(inputs)
 
 
-def _square(item: Any, size: int) -> Tensor:
+def _resize_and_crop(item: Any, size: int) -> Tensor:
     image = images.decode(item)
     if image.size != (size, size):
         image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
@@ -151,19 +151,21 @@ class Text(Preprocessing):
     def fit(cls, inliers: Samples, settings: Settings) -> "Text":
         # New inliers will have unknown words, so those that train and set the threshold need some.
         rows, _ = hold_out(inliers.targets(inliers.classes()), settings)
-        counts = Counter(word for i in rows for word in _split(inliers.items[i], settings.tokens))
+        counts = Counter(
+            word for i in rows for word in _tokenize(inliers.items[i], settings.tokens)
+        )
         words = [word for word, count in counts.most_common(settings.vocabulary) if count > 1]
         if not words:
             raise InputError(f"{inliers.source}: has no word that occurs twice")
         return cls(settings.tokens, settings.max_tokens, words)
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
+    def _token_ids(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, 2)}
 
     def __call__(self, item: Any) -> Tensor:
-        numbers = [self._numbers.get(word, 1) for word in _split(item, self.tokens)[: self.length]]
-        return torch.from_numpy(np.array([0] * (self.length - len(numbers)) + numbers, np.int32))
+        ids = [self._token_ids.get(word, 1) for word in _tokenize(item, self.tokens)[: self.length]]
+        return torch.from_numpy(np.array([0] * (self.length - len(ids)) + ids, np.int32))
 
     def model(self, name: str | None, num_classes: int) -> models.Classifier:
         return models.build(name or "gru", self.kind, len(self.words) + 2, num_classes)
@@ -174,27 +176,29 @@ class Text(Preprocessing):
         return Samples("the input", self.kind, list(inputs))
 
 
-def _split(text: str, tokens: str) -> list[str]:
-    return _TOKENS[tokens].findall(unicodedata.normalize("NFKC", text).lower())
+def _tokenize(text: str, tokens: str) -> list[str]:
+    return _TOKEN_PATTERNS[tokens].findall(unicodedata.normalize("NFKC", text).lower())
 
 
-KINDS: dict[str, type[Preprocessing]] = {kind.kind: kind for kind in (Features, Images, Text)}
+PREPROCESSING_BY_KIND: dict[str, type[Preprocessing]] = {
+    kind.kind: kind for kind in (Features, Images, Text)
+}
 
 
-class Prepared(Dataset[tuple[Tensor, int]]):
+class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
     """Gives (input, target), where the target is -1 without `classes`."""
 
     def __init__(
-        self, samples: Samples, prepare: Preprocessing, classes: Sequence[str] | None = None
+        self, samples: Samples, preprocessing: Preprocessing, classes: Sequence[str] | None = None
     ) -> None:
-        prepare.check(samples)
-        self.samples, self._prepare = samples, prepare
+        preprocessing.check(samples)
+        self.samples, self._preprocessing = samples, preprocessing
         self.targets = [-1] * len(samples) if classes is None else samples.targets(classes)
         self._cache: list[Tensor] | None = None
 
-    def cached(self) -> "Prepared":
+    def cached(self) -> "PreprocessedDataset":
         """Prepares all of it now if it is small enough, which also finds any damaged image."""
-        if self.samples.kind != "features" and len(self) * self[0][0].nbytes < _MOST_CACHED_BYTES:
+        if self.samples.kind != "features" and len(self) * self[0][0].nbytes < _MAX_CACHED_BYTES:
             self._cache = [self[index][0] for index in range(len(self))]
         return self
 
@@ -202,5 +206,5 @@ class Prepared(Dataset[tuple[Tensor, int]]):
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        x = self._cache[index] if self._cache else self._prepare(self.samples.items[index])
+        x = self._cache[index] if self._cache else self._preprocessing(self.samples.items[index])
         return x, self.targets[index]

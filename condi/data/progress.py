@@ -13,13 +13,13 @@ T = TypeVar("T")
 
 
 def track(items: Iterable[T], name: str, total: int) -> Iterator[T]:
-    with Meter(name, 0, total, True) as meter:
+    with ProgressBar(name, 0, total, True) as bar:
         for item in items:
             yield item
-            meter.step()
+            bar.step()
 
 
-class Meter:
+class ProgressBar:
     def __init__(self, name: str, done: int, total: int, shown: bool) -> None:
         console = Console(stderr=True, quiet=not shown, highlight=False, markup=False)
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -29,7 +29,7 @@ class Meter:
         self._task = self._bar.add_task(escape(name), total=total, completed=done)
         self._left, self._done, self._start = total - done, 0, monotonic()
 
-    def __enter__(self) -> "Meter":
+    def __enter__(self) -> "ProgressBar":
         self._bar.start()
         return self
 
@@ -43,7 +43,7 @@ class Meter:
 
     def epoch(self, number: int, epochs: int, record: dict[str, float]) -> None:
         left = timedelta(seconds=round((monotonic() - self._start) / self._done * self._left))
-        figures = ", ".join(
+        summary = ", ".join(
             f"{name.replace('_', ' ')} {value:.3g}" for name, value in record.items()
         )
-        self._bar.console.print(f"Epoch {number}/{epochs}: {figures}. {left} left.", soft_wrap=True)
+        self._bar.console.print(f"Epoch {number}/{epochs}: {summary}. {left} left.", soft_wrap=True)

@@ -16,7 +16,7 @@ class Samples:
     items: Any  # A sequence of vectors, of pixel arrays, images or their paths, or of strings.
     labels: Sequence[str | None] | None = None
     # Where each item is, if not in row 0, 1, ...: the number of its line, or its file's name.
-    places: Sequence[int | str] | None = None
+    locations: Sequence[int | str] | None = None
 
     def __post_init__(self) -> None:
         if not len(self):
@@ -25,13 +25,13 @@ class Samples:
     def __len__(self) -> int:
         return len(self.items)
 
-    def place(self, index: int) -> int | str:
-        return index if self.places is None else self.places[index]
+    def location(self, index: int) -> int | str:
+        return index if self.locations is None else self.locations[index]
 
-    def where(self, index: int) -> str:
-        place = self.place(index)
-        unit = "" if isinstance(place, str) else "row " if self.places is None else "line "
-        return f"{self.source}, {unit}{place}"
+    def describe_location(self, index: int) -> str:
+        location = self.location(index)
+        unit = "" if isinstance(location, str) else "row " if self.locations is None else "line "
+        return f"{self.source}, {unit}{location}"
 
     def classes(self) -> list[str]:
         """In order: by value if they are whole numbers."""
@@ -40,29 +40,31 @@ class Samples:
             raise InputError(f"{self.source}: needs two classes or more, but has only {names[0]!r}")
         if {name.lower() for name in names} <= {"train", "test", "val", "valid", "validation"}:
             raise InputError(f"{self.source}: has the parts {names} for classes; name one of them")
-        spelt: dict[str, str] = {}
+        by_spelling: dict[str, str] = {}
         for name in names:
-            other = spelt.setdefault(unicodedata.normalize("NFKC", name).lower().strip("."), name)
+            other = by_spelling.setdefault(
+                unicodedata.normalize("NFKC", name).lower().strip("."), name
+            )
             if other != name:
                 message = f"{self.source}: {other!r} and {name!r} are taken for two classes"
                 warnings.warn(message, stacklevel=1)
         return sorted(names, key=int) if all(map(is_whole_number, names)) else names
 
     def targets(self, classes: Sequence[str]) -> list[int]:
-        numbers, labels = {name: i for i, name in enumerate(classes)}, self._complete_labels()
+        indices, labels = {name: i for i, name in enumerate(classes)}, self._complete_labels()
         for index, label in enumerate(labels):
-            if label not in numbers:
+            if label not in indices:
                 known = ", ".join(map(repr, classes[:5])) + ", ..." * (len(classes) > 5)
                 raise InputError(
-                    f"{self.where(index)}: unknown label {label!r}; the run has {known}"
+                    f"{self.describe_location(index)}: unknown label {label!r}; the run has {known}"
                 )
-        return [numbers[label] for label in labels]
+        return [indices[label] for label in labels]
 
     def _complete_labels(self) -> list[str]:
         if self.labels is None:
             raise InputError(f"{self.source}: has no labels, which inliers need")
         if None in self.labels:
-            raise InputError(f"{self.where(self.labels.index(None))}: has no label")
+            raise InputError(f"{self.describe_location(self.labels.index(None))}: has no label")
         return [label for label in self.labels if label is not None]
 
 

@@ -11,22 +11,24 @@ from condi.data.samples import Samples, label_name
 from condi.errors import InputError, reading
 
 Record = tuple[int, str, object]  # The line, the text and the label.
-_NO_HEADER = re.compile(r"(sep=)?[,;\s]*")  # What a spreadsheet may put above it.
+_CSV_PREAMBLE = re.compile(r"(sep=)?[,;\s]*")  # What a spreadsheet may put above it.
 
 
-def _filled(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+def _non_blank_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _plain(lines: Iterable[str], path: Path) -> Iterator[Record]:
-    return ((number, line.strip(), None) for number, line in _filled(lines))
+def _read_lines(lines: Iterable[str], path: Path) -> Iterator[Record]:
+    return ((number, line.strip(), None) for number, line in _non_blank_lines(lines))
 
 
-def _json_lines(lines: Iterable[str], path: Path) -> Iterator[Record]:
-    for number, line in _filled(lines):
+def _read_json_lines(lines: Iterable[str], path: Path) -> Iterator[Record]:
+    for number, line in _non_blank_lines(lines):
         with reading(f"{path}, line {number}", "one JSON object"):
             record = json.loads(line)
-        fields = {_key(key): record[key] for key in record} if isinstance(record, dict) else {}
+        fields = (
+            {_field_name(key): record[key] for key in record} if isinstance(record, dict) else {}
+        )
         if not isinstance(fields.get("text"), str):
             raise InputError(f'{path}, line {number}: needs an object with a string as its "text"')
         if isinstance(fields.get("label"), list | dict):
@@ -34,18 +36,20 @@ def _json_lines(lines: Iterable[str], path: Path) -> Iterator[Record]:
         yield number, fields["text"], fields.get("label")
 
 
-def _key(name: str) -> str:
+def _field_name(name: str) -> str:
     return name.strip().casefold()
 
 
-def _table(lines: Iterable[str], path: Path) -> Iterator[Record]:
+def _read_csv(lines: Iterable[str], path: Path) -> Iterator[Record]:
     lines = iter(lines)
-    first, header = next((x for x in _filled(lines) if not _NO_HEADER.fullmatch(x[1])), (0, ""))
+    first, header = next(
+        (x for x in _non_blank_lines(lines) if not _CSV_PREAMBLE.fullmatch(x[1])), (0, "")
+    )
     if not first:
         return
     for delimiter in ",;\t":
         names = list(
-            map(_key, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True)))
+            map(_field_name, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True)))
         )
         if "text" in names:
             break
@@ -64,7 +68,7 @@ def _table(lines: Iterable[str], path: Path) -> Iterator[Record]:
             return
         if not "".join(row).strip():
             continue
-        if names[1:] and list(map(_key, row)) == names:
+        if names[1:] and list(map(_field_name, row)) == names:
             raise InputError(f"{path}, line {number}: repeats the header")
         if "".join(row[len(names) :]).strip() or len(row) <= names.index("text"):
             raise InputError(
@@ -75,8 +79,8 @@ def _table(lines: Iterable[str], path: Path) -> Iterator[Record]:
         yield number, fields["text"], fields.get("label")
 
 
-READERS = {".txt": _plain, ".csv": _table, ".tsv": _table}
-READERS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], _json_lines)
+READERS = {".txt": _read_lines, ".csv": _read_csv, ".tsv": _read_csv}
+READERS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], _read_json_lines)
 
 
 def suffix(path: Path) -> str:
@@ -92,5 +96,5 @@ def read(path: Path) -> Samples:
     if records and not any(text.strip() for _, text, _ in records):
         raise InputError(f"{path}: all its texts are empty")
     labels = [label_name(label) for *_, label in records]
-    texts, places = [text for _, text, _ in records], [number for number, *_ in records]
-    return Samples(str(path), "text", texts, labels if any(labels) else None, places)
+    texts, locations = [text for _, text, _ in records], [number for number, *_ in records]
+    return Samples(str(path), "text", texts, labels if any(labels) else None, locations)

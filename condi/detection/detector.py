@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from condi import data
 from condi.data import progress
 from condi.data.datasets import Data, fetch, inputs_and_labels
-from condi.data.preprocessing import Prepared, Preprocessing
+from condi.data.preprocessing import PreprocessedDataset, Preprocessing
 from condi.detection.scores import Statistics, compute
 from condi.errors import InputError
 from condi.models import Classifier
@@ -24,13 +24,13 @@ _BATCH_SIZE = 256
 FALSE_ALARMS = 0.05
 
 
-class Scored(NamedTuple):
+class ScoredInputs(NamedTuple):
     predicted: Tensor  # The number of each input's class.
     scores: dict[str, Tensor]
     features: Tensor | None
 
 
-class Verdict(NamedTuple):
+class Classification(NamedTuple):
     predicted_class: list[str]
     ood_score: Tensor
     is_ood: Tensor
@@ -44,13 +44,13 @@ def batches_of(inputs: Data) -> Iterator[tuple[Tensor, Tensor | None]]:
         return map(inputs_and_labels, inputs.split(_BATCH_SIZE))
     rows = range(len(inputs))
     starts: Iterable[int] = rows[::_BATCH_SIZE]
-    if isinstance(inputs, Prepared) and len(rows) > 4 * _BATCH_SIZE:
+    if isinstance(inputs, PreprocessedDataset) and len(rows) > 4 * _BATCH_SIZE:
         starts = progress.track(starts, inputs.samples.source, math.ceil(len(rows) / _BATCH_SIZE))
     return (fetch(inputs, rows[start : start + _BATCH_SIZE]) for start in starts)
 
 
 @contextmanager
-def evaluating(model: Classifier) -> Iterator[torch.device]:
+def eval_mode(model: Classifier) -> Iterator[torch.device]:
     """Gives the model's device, and puts each module's mode back afterwards."""
     modes = {module: module.training for module in model.modules()}
     device = model.head.weight.device
@@ -87,13 +87,13 @@ class Detector:
         features, labels = self._features(inliers, labelled=True)
         if labels is None or not (labels >= 0).any():
             raise InputError("fit needs inliers with labels")
-        known = features[labels < 0]
+        outlier_features = features[labels < 0]
         if outliers is not None:
-            known = torch.cat([known, self._features(outliers)[0]])
+            outlier_features = torch.cat([outlier_features, self._features(outliers)[0]])
         self.statistics = Statistics.of(
             features[labels >= 0],
             labels[labels >= 0],
-            known if len(known) else None,
+            outlier_features if len(outlier_features) else None,
             self.settings.react_percentile,
         )
         self.held_out = {} if held_out is None else self.run(held_out).scores
@@ -130,20 +130,20 @@ class Detector:
 
     def classify(
         self, inputs: Data, score: str | None = None, false_alarms: float = FALSE_ALARMS
-    ) -> Verdict:
+    ) -> Classification:
         threshold = self.threshold(score := score or self.score, false_alarms)
         predicted, scores, _ = self.run(inputs, [score])
-        return Verdict(
+        return Classification(
             [self.classes[i] for i in predicted.tolist()], scores[score], scores[score] > threshold
         )
 
     def run(
         self, inputs: Data, scores: Sequence[str] | None = None, features: bool = False
-    ) -> Scored:
+    ) -> ScoredInputs:
         """Several scores from one pass: by default all. The results are on the CPU."""
-        names, inputs, parts = self._check(scores or self.scores), self._prepared(inputs), []
+        names, inputs, parts = self._check(scores or self.scores), self._preprocessed(inputs), []
         assert self.statistics
-        with evaluating(self.model) as device:
+        with eval_mode(self.model) as device:
             with torch.inference_mode(False):  # A score's step may need them in a backward pass.
                 statistics = self.statistics.to(device)
             for batch, _ in batches_of(inputs):
@@ -158,9 +158,15 @@ class Detector:
         # A NaN is above no threshold, and would pass for an inlier.
         if not (finite := torch.stack(columns).isfinite().all(0)).all():
             row = int(finite.byte().argmin())
-            where = inputs.samples.where(row) if isinstance(inputs, Prepared) else f"row {row}"
+            where = (
+                inputs.samples.describe_location(row)
+                if isinstance(inputs, PreprocessedDataset)
+                else f"row {row}"
+            )
             raise InputError(f"{where}: gives a score that is not finite")
-        return Scored(predicted, dict(zip(found, columns, strict=True)), z if features else None)
+        return ScoredInputs(
+            predicted, dict(zip(found, columns, strict=True)), z if features else None
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """All that `fit` found. The model has its own."""
@@ -179,18 +185,18 @@ class Detector:
                 raise InputError(f"the score {name!r} {why}")
         return names
 
-    def _prepared(self, inputs: Data, fitting: bool = False, labelled: bool = False) -> Data:
+    def _preprocessed(self, inputs: Data, fitting: bool = False, labelled: bool = False) -> Data:
         if self.preprocessing is None or isinstance(inputs, torch.utils.data.Dataset | DataLoader):
             return inputs
         if isinstance(inputs, os.PathLike):
             inputs = data.read(inputs, testing=not fitting)
         samples = inputs if isinstance(inputs, data.Samples) else self.preprocessing.samples(inputs)
-        return Prepared(samples, self.preprocessing, self.classes if labelled else None)
+        return PreprocessedDataset(samples, self.preprocessing, self.classes if labelled else None)
 
     def _features(self, inputs: Data, labelled: bool = False) -> tuple[Tensor, Tensor | None]:
         features, labels = [], []
-        with evaluating(self.model) as device:
-            for batch, targets in batches_of(self._prepared(inputs, True, labelled)):
+        with eval_mode(self.model) as device:
+            for batch, targets in batches_of(self._preprocessed(inputs, True, labelled)):
                 features.append(self.model(batch.to(device))[1].float().cpu())
                 labels += [] if targets is None or not labelled else [targets.cpu()]
         if not features:

@@ -11,7 +11,7 @@ from torch import Tensor
 from condi.models import Classifier
 from condi.settings import Settings
 
-_ROWS = 8192  # At a time, against every class.
+_CHUNK_ROWS = 8192  # At a time, against every class.
 
 
 @dataclass
@@ -32,18 +32,18 @@ class Statistics:
         z = inliers.double()
         _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
         means = z.new_zeros(len(counts), z.shape[1]).index_add_(0, classes, z) / counts[:, None]
-        gaps = z - means[classes]
-        variances, axes = torch.linalg.eigh(gaps.T @ gaps / len(z))
+        residuals = z - means[classes]
+        variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(z))
         # Units that no inlier ever excites have no variance.
         whitening = axes / (variances + 1e-6 * variances.mean() + 1e-30).sqrt()
         outlier_mean = None if outliers is None else outliers.double().mean(0)
         ceiling = float(np.percentile(inliers.numpy(), percentile))
         found = cls(means, whitening, outlier_mean, ceiling, z.new_empty(2, 2))
         for row, (score, tail) in enumerate([(found.hood, 0.95), (found.mahalanobis, 0.99)]):
-            middle, high = np.quantile(
-                torch.cat([score(x) for x in z.split(_ROWS)]).numpy(), [0.5, tail]
+            median, high = np.quantile(
+                torch.cat([score(x) for x in z.split(_CHUNK_ROWS)]).numpy(), [0.5, tail]
             )
-            found.usual[row] = z.new_tensor([middle, high - middle or 1])
+            found.usual[row] = z.new_tensor([median, high - median or 1])
         return found
 
     def to(self, device: torch.device) -> "Statistics":
@@ -63,8 +63,8 @@ class Statistics:
     def mahalanobis(self, z: Tensor) -> Tensor:
         """The squared distance to the nearest class."""
         centre = self.class_means.mean(0)
-        white, means = ((x - centre) @ self.whitening for x in (z, self.class_means))
-        return (white - means[torch.cdist(white.detach(), means).argmin(1)]).square().sum(1)
+        whitened, means = ((x - centre) @ self.whitening for x in (z, self.class_means))
+        return (whitened - means[torch.cdist(whitened.detach(), means).argmin(1)]).square().sum(1)
 
     def outlier_distance(self, z: Tensor) -> Tensor:
         assert self.outlier_mean is not None
@@ -105,22 +105,22 @@ def compute(
         "outlier-distance": lambda _, z: statistics.outlier_distance(z),
         "combined": lambda _, z: statistics.combined(z),
     }
-    steps = {"odin": settings.odin_epsilon, "mahalanobis": settings.mahalanobis_epsilon}
+    epsilons = {"odin": settings.odin_epsilon, "mahalanobis": settings.mahalanobis_epsilon}
     embedded = model.embed(inputs)
 
     def outputs(x: Tensor) -> list[Tensor]:
         return [part.double() for part in model.from_embedded(x)]  # Or confident rows would tie.
 
-    def stepped(name: str) -> list[Tensor]:
+    def perturbed(name: str) -> list[Tensor]:
         """After a step on the input that lowers the score."""
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         with torch.inference_mode(False), torch.enable_grad(), torch.backends.cudnn.flags(False):
             x = embedded.clone().requires_grad_()
-            (slope,) = torch.autograd.grad(formulas[name](*outputs(x)).sum(), x)
-        return outputs(embedded - steps[name] * slope.sign())
+            (gradient,) = torch.autograd.grad(formulas[name](*outputs(x)).sum(), x)
+        return outputs(embedded - epsilons[name] * gradient.sign())
 
     logits, z = plain = outputs(embedded)
     scores = {
-        name: formulas[name](*(stepped(name) if steps.get(name) else plain)) for name in names
+        name: formulas[name](*(perturbed(name) if epsilons.get(name) else plain)) for name in names
     }
     return logits, z.float(), scores

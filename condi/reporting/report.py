@@ -25,7 +25,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_INLIERS = "0.55"
+_INLIER_COLOUR = "0.55"
 
 
 def _panels(count: int, height: float = 2.3) -> tuple[Figure, list[Any]]:
@@ -38,19 +38,19 @@ def _short(name: str) -> str:
     return name if len(name) <= 36 else f"…{name[-35:]}"
 
 
-def _histograms(found: Evaluation) -> Figure:
-    figure, panels = _panels(len(found.outliers))
-    threshold = found.results["threshold"]
+def _histograms(evaluation: Evaluation) -> Figure:
+    figure, panels = _panels(len(evaluation.outliers))
+    threshold = evaluation.results["threshold"]
     for number, (axes, (name, outliers)) in enumerate(
-        zip(panels, found.outliers.items(), strict=True)
+        zip(panels, evaluation.outliers.items(), strict=True)
     ):
-        both = found.inliers.numpy(), outliers.numpy()
+        both = evaluation.inliers.numpy(), outliers.numpy()
         # A few far scores would squeeze the rest into one bar, so the end bars take them.
         ends = [np.quantile(scores, [0.005, 0.995]) for scores in both]
         low, high = np.min(ends), np.max(ends)
         edges = np.linspace(low, max(high, low + 1e-9 * max(abs(low), 1)), 41)
         for scores, colour, label in zip(
-            both, (_INLIERS, f"C{number}"), ("inliers", "outliers"), strict=True
+            both, (_INLIER_COLOUR, f"C{number}"), ("inliers", "outliers"), strict=True
         ):
             counts, _ = np.histogram(scores.clip(low, high), edges)
             axes.stairs(
@@ -58,23 +58,23 @@ def _histograms(found: Evaluation) -> Figure:
             )
         if threshold is not None:
             axes.axvline(threshold, color="black", linestyle=":", linewidth=1, label="threshold")
-        axes.set(title=_short(name), xlabel=found.results["score"], ylabel="% of the set")
+        axes.set(title=_short(name), xlabel=evaluation.results["score"], ylabel="% of the set")
     panels[0].legend(frameon=False)
     return figure
 
 
-def _roc_curves(found: Evaluation) -> Figure:
-    figure, (whole, close, legend) = _panels(3, 3.1)
-    for name, outliers in found.outliers.items():
-        flagged, caught = metrics.roc(found.inliers, outliers)
-        for axes in whole, close:
+def _roc_curves(evaluation: Evaluation) -> Figure:
+    figure, (linear_scale, log_scale, legend) = _panels(3, 3.1)
+    for name, outliers in evaluation.outliers.items():
+        flagged, caught = metrics.roc(evaluation.inliers, outliers)
+        for axes in linear_scale, log_scale:
             axes.plot(100 * flagged, 100 * caught, linewidth=1.2, label=f" {_short(name)}")
-    for axes in whole, close:
-        axes.axhline(95, color=_INLIERS, linestyle=":", linewidth=1)
+    for axes in linear_scale, log_scale:
+        axes.axhline(95, color=_INLIER_COLOUR, linestyle=":", linewidth=1)
         axes.set(xlabel="% of inliers flagged", ylabel="% of outliers caught")
-    close.set(xscale="log", xlim=(0.1, 100))
-    close.xaxis.set_major_formatter("{x:g}")
-    legend.legend(*whole.get_legend_handles_labels(), loc="center left", frameon=False)
+    log_scale.set(xscale="log", xlim=(0.1, 100))
+    log_scale.xaxis.set_major_formatter("{x:g}")
+    legend.legend(*linear_scale.get_legend_handles_labels(), loc="center left", frameon=False)
     legend.set_axis_off()
     return figure
 
@@ -107,17 +107,17 @@ def render(runs: Sequence[Evaluation]) -> str:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         sections = [
-            found.results
+            evaluation.results
             | {
-                "tables": tables.of_run(found.results),
-                "diagnostic": tables.diagnostic(found.results),
+                "tables": tables.of_run(evaluation.results),
+                "diagnostic": tables.diagnostic(evaluation.results),
                 "plots": {
-                    "Score histograms": _data_url(_histograms(found)),
-                    "ROC curves": _data_url(_roc_curves(found)),
-                    "Training curves": _data_url(_training_curves(found.results["history"])),
+                    "Score histograms": _data_url(_histograms(evaluation)),
+                    "ROC curves": _data_url(_roc_curves(evaluation)),
+                    "Training curves": _data_url(_training_curves(evaluation.results["history"])),
                 },
             }
-            for found in runs
+            for evaluation in runs
         ]
     source = files("condi.reporting").joinpath("report.html.jinja").read_text(encoding="utf-8")
     return (
@@ -125,7 +125,9 @@ def render(runs: Sequence[Evaluation]) -> str:
         .from_string(source)
         .render(
             runs=sections,
-            comparison=tables.comparison([found.results for found in runs]) if runs[1:] else None,
+            comparison=tables.comparison([evaluation.results for evaluation in runs])
+            if runs[1:]
+            else None,
             convention=metrics.CONVENTION,
             percent=tables.percent,
         )

@@ -10,23 +10,23 @@ import rich.table
 from rich.console import Console
 
 from condi.detection.evaluation import MEAN, Results
-from condi.detection.metrics import Detection
+from condi.detection.metrics import DetectionMetrics
 
-METRIC_HEADINGS = [metric.upper() for metric in Detection._fields]
+METRIC_HEADINGS = [metric.upper() for metric in DetectionMetrics._fields]
 
 
 class Table(NamedTuple):
     title: str
-    words: list[str]  # The headings of the columns of words, and then of those of numbers.
-    numbers: list[str]
+    text_columns: list[str]  # The headings of the columns of words, and then of those of numbers.
+    number_columns: list[str]
     rows: list[list[str]]
 
     def for_terminal(self) -> rich.table.Table:
         """Without its title. Print it on `console`."""
         shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for heading in self.words:
+        for heading in self.text_columns:
             shown.add_column(heading, overflow="fold")
-        for heading in self.numbers:
+        for heading in self.number_columns:
             shown.add_column(heading, justify="right", overflow="fold")
         for row in self.rows:
             shown.add_row(*row)
@@ -45,17 +45,17 @@ def percent(values: Iterable[float | None]) -> str:
     return f"{fmean(known):.2f}{spread}" if known else "-"
 
 
-def figures(runs: Sequence[Results], score: str, outliers: str = MEAN) -> list[str]:
+def metric_cells(runs: Sequence[Results], score: str, outliers: str = MEAN) -> list[str]:
     """The cells under METRIC_HEADINGS."""
     found = [run["metrics"][score][outliers] for run in runs]
-    return [percent(each[metric] for each in found) for metric in Detection._fields]
+    return [percent(each[metric] for each in found) for metric in DetectionMetrics._fields]
 
 
 def _main_scores(run: Results) -> list[str]:
     return list(dict.fromkeys([run["score"], run["paper_score"]]))
 
 
-def _marked(run: Results, score: str) -> str:
+def _with_roles(run: Results, score: str) -> str:
     roles = {"default": run["score"], "paper's": run["paper_score"]}
     marks = [role for role, name in roles.items() if name == score]
     return f"{score} ({', '.join(marks)})" if marks else score
@@ -66,9 +66,11 @@ def of_run(run: Results) -> list[Table]:
     titles = [*run["outliers"], MEAN] if len(run["outliers"]) > 1 else list(run["outliers"])
     found = []
     for score in _main_scores(run):
-        rows = [[title, *figures([run], score, title)] for title in titles]
-        found.append(Table(f"Score: {_marked(run, score)}", ["Outliers"], METRIC_HEADINGS, rows))
-    rows = [[_marked(run, score), *figures([run], score)] for score in run["metrics"]]
+        rows = [[title, *metric_cells([run], score, title)] for title in titles]
+        found.append(
+            Table(f"Score: {_with_roles(run, score)}", ["Outliers"], METRIC_HEADINGS, rows)
+        )
+    rows = [[_with_roles(run, score), *metric_cells([run], score)] for score in run["metrics"]]
     return [*found, Table(f"Each score, {MEAN}", ["Score"], METRIC_HEADINGS, rows)]
 
 
@@ -79,8 +81,8 @@ def diagnostic(run: Results) -> Table:
         cells = [f"{hsic[key]:.3g}" if hsic else "-" for key in ("rows", "gaussian", "linear")]
         rows.append([name, str(each["rows"]), percent([each["flagged"]]), *cells])
     title = "Outliers flagged, and their dependence on the inliers"
-    numbers = ["Rows", "Flagged, %", "n", "HSIC, Gaussian", "HSIC, linear"]
-    return Table(title, ["Outliers"], numbers, rows)
+    number_columns = ["Rows", "Flagged, %", "n", "HSIC, Gaussian", "HSIC, linear"]
+    return Table(title, ["Outliers"], number_columns, rows)
 
 
 def comparison(runs: Sequence[Results]) -> Table:
@@ -92,15 +94,15 @@ def comparison(runs: Sequence[Results]) -> Table:
     rows = []
     for (key, _), group in groups.items():
         first, method = group[0], group[0]["settings"]["method"]
-        rivals = [dict(other) for other, _ in groups if dict(other)["method"] == method]
-        apart = [
+        same_method = [dict(other) for other, _ in groups if dict(other)["method"] == method]
+        differences = [
             f"{name} {'default' if value is None else value}"
             for name, value in key
-            if any(other[name] != value for other in rivals)
+            if any(other[name] != value for other in same_method)
         ]
         accuracy = percent(run["accuracy"] for run in group)
         for score in _main_scores(first):
-            words = ", ".join([method, *apart]), _marked(first, score)
-            rows.append([*words, str(len(group)), accuracy, *figures(group, score)])
+            names = ", ".join([method, *differences]), _with_roles(first, score)
+            rows.append([*names, str(len(group)), accuracy, *metric_cells(group, score)])
     title = f"Mean ± standard deviation over seeds, {MEAN}"
     return Table(title, ["Training", "Score"], ["Runs", "Accuracy", *METRIC_HEADINGS], rows)

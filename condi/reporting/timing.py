@@ -15,7 +15,7 @@ from hsic_kernels import Gaussian, conditional_hsic
 _LONG_SECONDS = 0.3  # A turn has three calls or more, unless fewer take this long.
 
 
-class Comparison(NamedTuple):
+class Timings(NamedTuple):
     """Medians over the rounds, for a forward plus a backward pass."""
 
     fused_seconds: float
@@ -51,14 +51,14 @@ def value_and_gradient(loss: Callable[[Tensor], Tensor], q: Tensor) -> tuple[Ten
     return value.detach(), torch.autograd.grad(value, q)[0]
 
 
-def compare(q: Tensor, bank: Tensor, sigma: float, rounds: int) -> Comparison:
+def compare(q: Tensor, bank: Tensor, sigma: float, rounds: int) -> Timings:
     q = q.detach().requires_grad_()
     losses = (
         partial(conditional_hsic, bank=bank, kernel=Gaussian(sigma)),
         partial(paper.conditional_hsic, bank=bank, sigma=sigma),
     )
     fused, plain = interleave([partial(value_and_gradient, loss, q) for loss in losses], rounds)
-    return Comparison(statistics.median(fused), statistics.median(plain), ratio(plain, fused))
+    return Timings(statistics.median(fused), statistics.median(plain), ratio(plain, fused))
 
 
 def random_features(classes: int, n: int, d: int) -> tuple[Tensor, Tensor, float]:

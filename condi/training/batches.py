@@ -16,7 +16,7 @@ from condi.data.seeds import AUGMENT, INLIERS, OUTLIERS, seed_torch, shuffled
 from condi.errors import InputError
 from condi.settings import Settings
 
-Change = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 class Batch(NamedTuple):
@@ -33,20 +33,21 @@ class Batches(Dataset[Batch | InputError]):
         inliers: Data,
         outliers: Data | None,
         settings: Settings,
-        augment: Change | None = None,
-        distort: Change | None = None,
-        share: tuple[int, int] = (0, 1),  # This process's rank, and how many there are.
+        augment: Transform | None = None,
+        distort: Transform | None = None,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> None:
         self._inliers, self._outliers, self._settings = inliers, outliers, settings
         self._augment, self._distort = augment, distort
-        self._rank, self._processes = share
-        self.per_epoch = min(math.ceil(len(inliers) / settings.batch_size), len(inliers) // 2)
-        least = min(len(inliers) // max(self.per_epoch, 1), settings.outlier_batch_size)
-        if least < (needed := max(self._processes, 2)):
-            raise InputError(f"a batch has {least} row(s) to train on, and needs {needed}")
+        self._rank, self._world_size = rank, world_size
+        self.steps_per_epoch = min(math.ceil(len(inliers) / settings.batch_size), len(inliers) // 2)
+        fewest_rows = min(len(inliers) // max(self.steps_per_epoch, 1), settings.outlier_batch_size)
+        if fewest_rows < (needed := max(self._world_size, 2)):
+            raise InputError(f"a batch has {fewest_rows} row(s) to train on, and needs {needed}")
 
     def __len__(self) -> int:
-        return self._settings.epochs * self.per_epoch
+        return self._settings.epochs * self.steps_per_epoch
 
     def __getitem__(self, step: int) -> Batch | InputError:
         try:
@@ -67,19 +68,19 @@ class Batches(Dataset[Batch | InputError]):
             yield batch
 
     def _batch(self, step: int) -> Batch:
-        seed, (epoch, place) = self._settings.seed, divmod(step, self.per_epoch)
+        seed, (epoch, index) = self._settings.seed, divmod(step, self.steps_per_epoch)
         order = shuffled(len(self._inliers), INLIERS, seed, epoch)
-        start, end = (len(order) * at // self.per_epoch for at in (place, place + 1))
+        start, end = (len(order) * at // self.steps_per_epoch for at in (index, index + 1))
         seed_torch(AUGMENT, seed, step, self._rank)
-        inputs, labels = self._fetch_share(self._inliers, order[start:end])
+        inputs, labels = self._fetch_shard(self._inliers, order[start:end])
         if labels is None or labels.is_floating_point() or labels.dim() != 1:
             raise InputError("each inlier must be an (input, label), with a whole number as label")
         if self._outliers is None:
             return Batch(inputs, labels.long())
         size, total = self._settings.outlier_batch_size, len(self._outliers)
-        places = (divmod(at, total) for at in range(step * size, (step + 1) * size))
-        outliers, _ = self._fetch_share(
-            self._outliers, [shuffled(total, OUTLIERS, seed, lap)[at] for lap, at in places]
+        positions = (divmod(at, total) for at in range(step * size, (step + 1) * size))
+        outliers, _ = self._fetch_shard(
+            self._outliers, [shuffled(total, OUTLIERS, seed, cycle)[at] for cycle, at in positions]
         )
         if outliers.shape[1:] != inputs.shape[1:]:
             shapes = (tuple(x.shape[1:]) for x in (outliers, inputs))
@@ -87,8 +88,8 @@ class Batches(Dataset[Batch | InputError]):
         outliers = self._distort(outliers) if self._distort else outliers
         return Batch(torch.cat([inputs, outliers]), labels.long())
 
-    def _fetch_share(
+    def _fetch_shard(
         self, data: Data, rows: Sequence[int] | NDArray[np.int64]
     ) -> tuple[Tensor, Tensor | None]:
-        inputs, labels = fetch(data, np.array_split(np.asarray(rows), self._processes)[self._rank])
+        inputs, labels = fetch(data, np.array_split(np.asarray(rows), self._world_size)[self._rank])
         return self._augment(inputs) if self._augment else inputs, labels

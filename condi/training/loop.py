@@ -11,18 +11,18 @@ import torch
 from torch.utils.data import Subset
 
 from condi.data.datasets import Data, hold_out
-from condi.data.progress import Meter
+from condi.data.progress import ProgressBar
 from condi.data.seeds import DISTORT, seed_torch, shuffled
-from condi.detection.detector import Detector, batches_of, evaluating
+from condi.detection.detector import Detector, batches_of, eval_mode
 from condi.errors import InputError, reading
 from condi.models import Classifier
 from condi.runs import Checkpoint, Run
 from condi.settings import Settings
-from condi.training.batches import Batches, Change
-from condi.training.trainer import Trainer, choose_device, share
+from condi.training.batches import Batches, Transform
+from condi.training.trainer import Trainer, choose_device, rank_and_world_size
 
 CHECKPOINT_SECONDS = 300  # Besides one at the end of each epoch.
-_MOST_INLIERS, _MOST_OUTLIERS = 200_000, 10_000  # For the scores' statistics.
+_MAX_INLIERS, _MAX_OUTLIERS = 200_000, 10_000  # For the scores' statistics.
 
 
 def train(
@@ -34,8 +34,8 @@ def train(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    augment: Change | None = None,
-    distort: Change | None = None,
+    augment: Transform | None = None,
+    distort: Transform | None = None,
     device: str | torch.device | None = None,
     workers: int = 0,
     progress: bool = True,
@@ -58,11 +58,18 @@ def train(
         targets if len(targets) == len(inliers) else [0] * len(inliers), settings
     )
     training, held_out = Subset(inliers, rows), Subset(inliers, held_rows) if held_rows else None
-    exposed = training if generative else None if settings.method == "k-base" else outliers
+    batch_outliers = training if generative else None if settings.method == "k-base" else outliers
+    rank, world_size = rank_and_world_size()
     batches = Batches(
-        training, exposed, settings, augment, distort if generative else None, share()
+        training,
+        batch_outliers,
+        settings,
+        augment,
+        distort if generative else None,
+        rank,
+        world_size,
     )
-    device, run, leads = choose_device(device), None if out is None else Run(out), share()[0] == 0
+    device, run, is_main = choose_device(device), None if out is None else Run(out), rank == 0
     sizes = [len(inliers), 0 if outliers is None else len(outliers)]
     state: Checkpoint = {"settings": asdict(settings), "sizes": sizes, "source": source}
     state |= {"step": 0, "sums": {}, "history": [], "detector": None}
@@ -72,28 +79,30 @@ def train(
         stack.enter_context(
             torch.backends.cudnn.flags(torch.backends.cudnn.enabled, deterministic=True)
         )
-        stored = stack.enter_context(run.training(resume, overwrite, leads)) if run else None
-        trainer = Trainer(model, settings, batches.per_epoch, device)
+        stored = (
+            stack.enter_context(run.lock_for_training(resume, overwrite, is_main)) if run else None
+        )
+        trainer = Trainer(model, settings, batches.steps_per_epoch, device)
         if run and stored:
-            _check_same(run, stored, state)
+            _check_resumable(run, stored, state)
             with reading(run.checkpoint, "a checkpoint of this model"):
                 trainer.load_state_dict(state := stored | {"source": source})
 
         def save() -> None:
             trainer.check_finite()
-            if run and leads:
+            if run and is_main:
                 run.save(state | trainer.state_dict())
 
         detector = Detector(model, settings)
         if state["detector"]:
             detector.load_state_dict(state["detector"])
             return detector
-        meter = stack.enter_context(
-            Meter(settings.method, state["step"], len(batches), progress and leads)
+        bar = stack.enter_context(
+            ProgressBar(settings.method, state["step"], len(batches), progress and is_main)
         )
         saved = state["step"] if stored else None
         try:
-            for _ in _steps(trainer, batches, state, held_out, meter, workers):
+            for _ in _train_steps(trainer, batches, state, held_out, bar, workers):
                 save()
                 saved = state["step"]
         except FloatingPointError as error:
@@ -107,22 +116,22 @@ def train(
             ) from None
         trainer.broadcast_buffers()
         seed_torch(DISTORT, settings.seed)
-        known = None if outliers is None else _some(outliers, _MOST_OUTLIERS)
-        if known is None and generative and distort:
-            known = (distort(x) for x, _ in batches_of(_some(training, _MOST_OUTLIERS)))
+        fit_outliers = None if outliers is None else _subsample(outliers, _MAX_OUTLIERS)
+        if fit_outliers is None and generative and distort:
+            fit_outliers = (distort(x) for x, _ in batches_of(_subsample(training, _MAX_OUTLIERS)))
         state["detector"] = detector.fit(
-            _some(training, _MOST_INLIERS), known, held_out
+            _subsample(training, _MAX_INLIERS), fit_outliers, held_out
         ).state_dict()
         save()
     return detector
 
 
-def _steps(
+def _train_steps(
     trainer: Trainer,
     batches: Batches,
     state: Checkpoint,
     held_out: Data | None,
-    meter: Meter,
+    bar: ProgressBar,
     workers: int,
 ) -> Iterator[None]:
     """Trains, keeps `state` current, and yields when a checkpoint is due."""
@@ -132,32 +141,34 @@ def _steps(
         for name, value in trainer.step(state["step"], batch).items():
             sums[name] = sums.get(name, 0) + value
         state["step"] += 1
-        meter.step()
-        if state["step"] % batches.per_epoch == 0:
-            record = {name: sums.pop(name) / batches.per_epoch for name in list(sums)}
+        bar.step()
+        if state["step"] % batches.steps_per_epoch == 0:
+            record = {name: sums.pop(name) / batches.steps_per_epoch for name in list(sums)}
             if held_out is not None:
                 record["held_out_accuracy"] = _accuracy(trainer.model, held_out)
             state["history"].append(record)
-            meter.epoch(len(state["history"]), trainer.settings.epochs, record)
+            bar.epoch(len(state["history"]), trainer.settings.epochs, record)
         if not sums or time.monotonic() > due:
             yield
             due = time.monotonic() + CHECKPOINT_SECONDS
 
 
 def _accuracy(model: Classifier, data: Data) -> float:
-    with evaluating(model) as device:
+    with eval_mode(model) as device:
         hits = [model(x.to(device))[0].argmax(1).cpu() == labels for x, labels in batches_of(data)]
     return float(torch.cat(hits).double().mean())
 
 
-def _some(data: Data, most: int) -> Data:
+def _subsample(data: Data, max_rows: int) -> Data:
     return (
-        data if len(data) <= most else Subset(data, sorted(shuffled(len(data), 0)[:most].tolist()))
+        data
+        if len(data) <= max_rows
+        else Subset(data, sorted(shuffled(len(data), 0)[:max_rows].tolist()))
     )
 
 
 def _check_data(
-    inliers: Data, outliers: Data | None, settings: Settings, distort: Change | None
+    inliers: Data, outliers: Data | None, settings: Settings, distort: Transform | None
 ) -> None:
     for name, data in [("inliers", inliers), *[("outliers", outliers)] * (outliers is not None)]:
         if not (hasattr(data, "__getitem__") and isinstance(data, Sized) and len(data)):
@@ -173,7 +184,7 @@ def _check_data(
         raise InputError("the score 'outlier-distance' needs training outliers")
 
 
-def _check_same(run: Run, stored: Checkpoint, state: Checkpoint) -> None:
+def _check_resumable(run: Run, stored: Checkpoint, state: Checkpoint) -> None:
     for name, value in state["settings"].items():
         if (old := getattr(Settings(**stored["settings"]), name)) != value:
             raise InputError(

@@ -11,7 +11,7 @@ from condi.settings import METHODS, Settings
 from hsic_kernels import IMQ, Gaussian, Kernel, Linear, hsic
 
 # The bandwidth as a share of the inliers' median distance, and how often it is measured.
-_SIGMA_SHARE, _MEASUREMENTS = 0.5, 10
+_SIGMA_FRACTION, _MEASUREMENTS = 0.5, 10
 
 
 class Outputs(NamedTuple):
@@ -19,7 +19,7 @@ class Outputs(NamedTuple):
     features: Tensor
 
 
-class Term(nn.Module):
+class LossTerm(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
@@ -34,19 +34,19 @@ class Term(nn.Module):
         """Called before each step's loss."""
 
 
-class OutlierExposure(Term):
+class OutlierExposure(LossTerm):
     def forward(self, inliers: Outputs, labels: Tensor, outliers: Outputs) -> Tensor:
         return -outliers.logits.log_softmax(1).mean()
 
 
-class Energy(Term):
+class Energy(LossTerm):
     def forward(self, inliers: Outputs, labels: Tensor, outliers: Outputs) -> Tensor:
         too_high = -inliers.logits.logsumexp(1) - self.settings.margin_in
         too_low = self.settings.margin_out + outliers.logits.logsumexp(1)
         return too_high.relu().square().mean() + too_low.relu().square().mean()
 
 
-class _Independence(Term):
+class _HSICTerm(LossTerm):
     """A loss made of HSIC on `rows` rows. Its weight warms up, and meanwhile it finds its scale."""
 
     def __init__(self, settings: Settings, rows: int) -> None:
@@ -69,7 +69,7 @@ class _Independence(Term):
         due = min(int(_MEASUREMENTS * epochs_done / span), _MEASUREMENTS) + 1
         if self.settings.sigma is None and self._measured < due:
             distance = float(torch.pdist(inliers.features.detach().double()).nanmedian())
-            sigma = _SIGMA_SHARE * distance if 0 < distance < torch.inf else self.sigma
+            sigma = _SIGMA_FRACTION * distance if 0 < distance < torch.inf else self.sigma
             # It never shrinks. The loss draws features together, and it would follow them to zero.
             sigma = max(sigma, self.sigma) if self._measured else sigma
             self.set_extra_state({"sigma": sigma, "measured": due})
@@ -85,7 +85,7 @@ class _Independence(Term):
         self.sigma, self._measured = state["sigma"], state["measured"]
 
 
-class Hood(_Independence):
+class Hood(_HSICTerm):
     def forward(self, inliers: Outputs, labels: Tensor, outliers: Outputs) -> Tensor:
         z, q = inliers.features, outliers.features
         rows = min(len(z), len(q))
@@ -93,7 +93,7 @@ class Hood(_Independence):
         return hsic(chunks, z[:rows], self.kernel()).mean()
 
 
-class ConditionalI(_Independence):
+class ConditionalI(_HSICTerm):
     """With one class, it is HOOD-bank."""
 
     def __init__(self, settings: Settings, num_classes: int, feature_dim: int) -> None:
@@ -117,7 +117,7 @@ class ConditionalI(_Independence):
         self.criterion.kernel = self.kernel()  # type: ignore[assignment]
 
 
-def build(settings: Settings, num_classes: int, feature_dim: int) -> Term | None:
+def build(settings: Settings, num_classes: int, feature_dim: int) -> LossTerm | None:
     match settings.method:
         case "k-base":
             return None

@@ -18,10 +18,10 @@ from condi.training.methods import Outputs
 from hsic_kernels import gather_rows
 
 
-def share() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """This process's rank, and how many there are."""
-    joined = dist.is_available() and dist.is_initialized()
-    return (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+    distributed = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -47,9 +47,13 @@ def _precision(settings: Settings, device: torch.device) -> torch.dtype:
 
 class Trainer:
     def __init__(
-        self, model: Classifier, settings: Settings, per_epoch: int, device: torch.device
+        self, model: Classifier, settings: Settings, steps_per_epoch: int, device: torch.device
     ) -> None:
-        self.model, self.settings, self.per_epoch = model.to(device), settings, per_epoch
+        self.model, self.settings, self.steps_per_epoch = (
+            model.to(device),
+            settings,
+            steps_per_epoch,
+        )
         self.device, self.dtype = device, _precision(settings, device)
         term = methods.build(settings, model.head.out_features, model.head.in_features)
         self.term = term and term.to(device)
@@ -62,24 +66,24 @@ class Trainer:
         kind = torch.optim.SGD if settings.optimizer == "sgd" else torch.optim.Adam
         self.optimizer = kind(model.parameters(), **options)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.rank, processes = share()
-        self._parallel: nn.Module = DistributedDataParallel(model) if processes > 1 else model
+        self.rank, world_size = rank_and_world_size()
+        self._ddp_model: nn.Module = DistributedDataParallel(model) if world_size > 1 else model
 
     def step(self, step: int, batch: Batch) -> dict[str, float]:
         """Returns figures for the training curves."""
-        settings, epochs_done = self.settings, step / self.per_epoch
+        settings, epochs_done = self.settings, step / self.steps_per_epoch
         seed_torch(DROPOUT, settings.seed, step, self.rank, device=self.device)
         inliers, labels, outliers = self._forward(batch)
         loss = nn.functional.cross_entropy(inliers.logits, labels)
-        figures = {
+        logged = {
             "cross_entropy": loss,
             "accuracy": (inliers.logits.argmax(1) == labels).float().mean(),
         }
         if self.term:
             self.term.adapt(inliers, epochs_done)
-            figures["outlier_loss"] = self.term(inliers, labels, outliers)
-            loss = loss + self.term.weight_at(epochs_done) * figures["outlier_loss"]
-        total, *values = torch.stack([loss, *figures.values()]).tolist()
+            logged["outlier_loss"] = self.term(inliers, labels, outliers)
+            loss = loss + self.term.weight_at(epochs_done) * logged["outlier_loss"]
+        total, *values = torch.stack([loss, *logged.values()]).tolist()
         if not math.isfinite(total):
             raise FloatingPointError(f"the loss became {total}")
         for group in self.optimizer.param_groups:
@@ -90,7 +94,7 @@ class Trainer:
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return dict(zip(figures, values, strict=True))
+        return dict(zip(logged, values, strict=True))
 
     def _forward(self, batch: Batch) -> tuple[Outputs, Tensor, Outputs | None]:
         """The outputs of all processes. Each then takes the same loss, whatever its share."""
@@ -99,14 +103,14 @@ class Trainer:
             raise InputError(f"labels must be from 0 to {classes - 1}, got {int(outside[0])}")
         # One pass for inliers and outliers, so that batch normalisation treats them alike.
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            outputs = self._parallel(batch.inputs.to(self.device))
+            outputs = self._ddp_model(batch.inputs.to(self.device))
         joined = torch.cat([x.float() for x in outputs], 1)
 
-        def whole(part: Tensor) -> Outputs:
+        def gathered(part: Tensor) -> Outputs:
             return Outputs(*gather_rows(part).tensor_split([classes], 1))
 
         labels = gather_rows(batch.labels.to(self.device))
-        return whole(joined[:rows]), labels, whole(joined[rows:]) if self.term else None
+        return gathered(joined[:rows]), labels, gathered(joined[rows:]) if self.term else None
 
     def check_finite(self) -> None:
         """The last update may have been the one to overflow."""
@@ -118,7 +122,7 @@ class Trainer:
 
     def broadcast_buffers(self) -> None:
         """Gives every process the first one's batch statistics."""
-        for buffer in self.model.buffers() if self._parallel is not self.model else ():
+        for buffer in self.model.buffers() if self._ddp_model is not self.model else ():
             dist.broadcast(buffer, 0)
 
     def _parts(self) -> dict[str, Any]:
