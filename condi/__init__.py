@@ -1,4 +1,9 @@
-"""Trains out-of-distribution detectors by the Conditional-i method (Wang et al., NeurIPS 2022)."""
+"""Trains out-of-distribution detectors by the Conditional-i method (Wang et al., NeurIPS 2022).
+
+`train_files` trains on files, as `condi train` does, and `load` opens the run that it writes.
+`train` takes a `Classifier` and data sets of your own. All three return a `Detector`. For a
+training loop of your own, `ConditionalILoss` is the loss alone.
+"""
 
 from condi.detection.detector import Detector
 from condi.errors import InputError

@@ -1,4 +1,4 @@
-"""The errors that are the user's to mend. The command line shows them as one line."""
+"""Errors that the user can correct. The command line shows each as one line."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,26 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """Bad data, settings or run folder."""
+    """The ValueError for bad data, bad settings or a run folder that cannot be used.
+
+    Its one argument is the message, which names the file or the setting, and the cause.
+
+    Example:
+        >>> import condi
+        >>> try:
+        ...     condi.Settings(epochs=0)
+        ... except condi.InputError as error:
+        ...     print(error)
+        epochs must be in [1, inf), got 0
+    """
 
 
 @contextmanager
 def reading(source: object, what: str) -> Iterator[None]:
-    """Around a library's reader, which may raise nearly anything for a damaged file."""
+    """Turns any error in the block into an InputError: "`source`: cannot be read as `what`".
+
+    Use it around a library's reader, which may raise nearly anything for a damaged file.
+    """
     try:
         yield
     except (InputError, MemoryError):
@@ -27,7 +41,7 @@ def reading(source: object, what: str) -> Iterator[None]:
 
 
 def import_torchvision(module: str) -> Any:
-    """A module of torchvision, which is optional."""
+    """Imports `torchvision.<module>`, or says how to install this optional dependency."""
     try:
         return import_module(f"torchvision.{module}")
     except ModuleNotFoundError:

@@ -9,10 +9,25 @@ from condi.errors import InputError, import_torchvision
 
 
 class Classifier(nn.Module):
-    """An encoder and a linear head. Calling it returns (logits, features).
+    """An encoder followed by a linear head. Calling it returns (logits, features).
 
-    `embed` comes before the encoder, for inputs that are integers. ODIN and Mahalanobis take their
-    step on what it gives.
+    The losses and the scores need the penultimate features, so every model that condi trains or
+    scores is wrapped in this class.
+
+    Args:
+        encoder: Maps a batch of n inputs to features of shape (n, feature_dim).
+        feature_dim: The width of those features.
+        num_classes: The number of inlier classes, and so of logits.
+        embed: Runs before the encoder, to turn integer inputs such as token ids into floats. The
+            scores "odin" and "mahalanobis" perturb its output, since integers have no gradient. By
+            default the inputs go straight to the encoder.
+
+    Example:
+        >>> import condi, torch
+        >>> encoder = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+        >>> model = condi.Classifier(encoder, feature_dim=8, num_classes=3)
+        >>> model.head
+        Linear(in_features=8, out_features=3, bias=True)
     """
 
     def __init__(
@@ -23,9 +38,43 @@ class Classifier(nn.Module):
         self.head = nn.Linear(feature_dim, num_classes)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs `embed`, the encoder and the head.
+
+        Args:
+            inputs: A batch of shape (n, ...).
+
+        Returns:
+            The logits, (n, num_classes), and the features, (n, feature_dim).
+
+        Example:
+            >>> import condi, torch
+            >>> model = condi.Classifier(torch.nn.Linear(4, 8), 8, 3)
+            >>> logits, features = model(torch.randn(5, 4))
+            >>> logits.shape, features.shape
+            (torch.Size([5, 3]), torch.Size([5, 8]))
+        """
         return self.from_embedded(self.embed(inputs))
 
     def from_embedded(self, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs the encoder and the head, on inputs that have been through `embed` already.
+
+        Args:
+            embedded: What `embed` gave for a batch, of shape (n, ...).
+
+        Returns:
+            The logits, (n, num_classes), and the features, (n, feature_dim).
+
+        Raises:
+            InputError: If the encoder's output has another shape than (n, feature_dim).
+
+        Example:
+            >>> import condi, torch
+            >>> model = condi.Classifier(torch.nn.Flatten(), 8, 3, torch.nn.Embedding(10, 4))
+            >>> tokens = torch.tensor([[1, 2], [3, 4]])
+            >>> logits, features = model.from_embedded(model.embed(tokens))
+            >>> torch.equal(logits, model(tokens)[0])
+            True
+        """
         features = self.encoder(embedded)
         if features.shape != (len(embedded), self.head.in_features):
             raise InputError(
@@ -36,6 +85,8 @@ class Classifier(nn.Module):
 
 
 class Standardise(nn.Module):
+    """Computes (x - mean) / spread in the buffers' precision, and returns it as float32."""
+
     mean: Tensor
     spread: Tensor
 
@@ -49,6 +100,7 @@ class Standardise(nn.Module):
 
 
 def mlp(input_dim: int, feature_dim: int, num_classes: int) -> Classifier:
+    """The model for feature vectors: two ReLU layers of `feature_dim` units each."""
     encoder = nn.Sequential(
         nn.Linear(input_dim, feature_dim), nn.ReLU(), nn.Linear(feature_dim, feature_dim), nn.ReLU()
     )
@@ -56,6 +108,8 @@ def mlp(input_dim: int, feature_dim: int, num_classes: int) -> Classifier:
 
 
 class _LastState(nn.Module):
+    """A two-layer GRU that maps (n, tokens, width) to its last hidden state, (n, units)."""
+
     def __init__(self, width: int, units: int) -> None:
         super().__init__()
         self.gru = nn.GRU(width, units, num_layers=2, batch_first=True)
@@ -64,8 +118,9 @@ class _LastState(nn.Module):
         state = None
         if not self.training:
             is_token = embedded.any(2, keepdim=True)
-            embedded = embedded * is_token  # A score's step on the input leaves the padding alone.
-            # The padding that all rows start with gives all the same state, so one row does for it.
+            # Masking gives the padding no gradient, so a score's perturbation leaves it alone.
+            embedded = embedded * is_token
+            # Padding that all rows start with leads to one state, so it is run for one row only.
             if common_padding := int(is_token.any(0).byte().argmax()):
                 state = self.gru(embedded[:1, :common_padding].detach())[1].repeat(
                     1, len(embedded), 1
@@ -76,13 +131,18 @@ class _LastState(nn.Module):
 
 
 def gru(tokens: int, num_classes: int) -> Classifier:
-    """Two layers of 128 units, on tokens that are padded with 0 on the left."""
+    """The model for text: a GRU with two layers of 128 units, on embeddings of 50.
+
+    `tokens` is the number of token ids. Inputs are (n, length) ids, padded with 0 on the left.
+    """
     return Classifier(
         _LastState(50, 128), 128, num_classes, nn.Embedding(tokens, 50, padding_idx=0)
     )
 
 
 class _FromBytes(nn.Module):
+    """Scales uint8 images to the range 0 to 1, and stores them with the channels last."""
+
     def forward(self, images: Tensor) -> Tensor:
         images = images.contiguous(memory_format=torch.channels_last)
         return images / 255 if images.dtype == torch.uint8 else images
@@ -101,6 +161,8 @@ def _convolution(
 
 
 class _WideBlock(nn.Module):
+    """A residual block of a wide residual network, with the activation before each convolution."""
+
     def __init__(self, in_channels: int, out_channels: int, stride: int, dropout: float) -> None:
         super().__init__()
         self.activate = _norm_and_relu(in_channels)
@@ -143,13 +205,18 @@ def wrn(depth: int, width: int, num_classes: int) -> Classifier:
 
 
 def resnet18(num_classes: int) -> Classifier:
+    """torchvision's ResNet-18 with random weights, whose 512 pooled outputs are the features."""
     encoder = import_torchvision("models").resnet18()
     encoder.fc = nn.Identity()
     return Classifier(encoder, 512, num_classes, _FromBytes())
 
 
 def build(name: str, kind: str, size: int, num_classes: int) -> Classifier:
-    """`size` is the number of features or of tokens."""
+    """Builds the model called `name`, or raises an InputError if it does not suit the `kind` of
+    data.
+
+    `size` is the number of input features, or of token ids. The image models ignore it.
+    """
     if (name, kind) == ("mlp", "features"):
         return mlp(size, 128, num_classes)
     if (name, kind) == ("gru", "text"):

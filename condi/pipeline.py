@@ -1,4 +1,4 @@
-"""From files to a run's folder, and from that to a detector."""
+"""Trains a run from files, and loads a finished run as a detector."""
 
 import os
 from collections.abc import Sequence
@@ -37,9 +37,42 @@ def train_files(
     progress: bool = True,
     **changes: Any,
 ) -> Detector:
-    """What `condi train` does. `changes` are Settings, and win over the preset and the defaults.
+    """Reads the data, builds a model that suits it, and trains a detector, as `condi train` does.
 
-    To resume, nothing but `out` is needed.
+    Args:
+        inliers: A file or folder of labelled images, feature vectors of shape (n, d), or texts.
+            docs/data.md lists the formats. When resuming, None means the run's own path.
+        outliers: One path or several, with unlabelled data of the same kind. Several are joined.
+            The methods "k-base" and "conditional-i-generative" need none. When resuming, the
+            default is the run's own paths.
+        out: The run's folder, where the checkpoint is written.
+        preset: The paper's settings for "cifar-100", "imagenet" or "20ng".
+        resume: Go on from the checkpoint in `out`, if there is one. The settings and the data must
+            be those that the run started with, and need not be given again.
+        overwrite: Replace a run that is in `out` already.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        workers: The number of processes that load batches. With 0, this process does.
+        progress: Whether to show the progress of training on standard error.
+        **changes: Fields of Settings. They win over the preset, and that over the defaults.
+
+    Returns:
+        The fitted detector, which preprocesses its inputs as in training.
+
+    Raises:
+        InputError: If the data, the settings or the folder cannot be used.
+        FloatingPointError: If training diverges. The last good checkpoint is kept.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import condi, numpy as np
+        >>> x = np.random.default_rng(0).normal(size=(40, 4))
+        >>> with tempfile.TemporaryDirectory() as name:
+        ...     inliers, outliers, run = (pathlib.Path(name, p) for p in ("a.npz", "b.npz", "run"))
+        ...     np.savez(inliers, features=x, labels=["cat", "dog"] * 20)
+        ...     np.savez(outliers, features=x + 5)
+        ...     detector = condi.train_files(inliers, outliers, out=run, epochs=1, progress=False)
+        >>> detector.classes, detector.predict(x[:3]).shape
+        (['cat', 'dog'], torch.Size([3]))
     """
     run, stored_settings = Run(out), None
     run.check_can_start(resume, overwrite)
@@ -106,14 +139,35 @@ def train_files(
 
 
 def load(run: PathLike, model: Classifier | None = None, device: str | None = None) -> Detector:
-    """The detector of a finished run. One that was trained with a model of your own needs another
-    such `model`, to load the weights into."""
+    """Opens a finished run, and returns its detector.
+
+    Args:
+        run: The folder that was `out` in training.
+        model: For a run that `train` wrote, a Classifier of the same architecture, into which the
+            weights are loaded. A run from `train_files` or `condi train` needs none.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+
+    Raises:
+        InputError: If the folder holds no finished run, or the model is missing or does not fit.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import condi, numpy as np
+        >>> x = np.random.default_rng(0).normal(size=(40, 4))
+        >>> with tempfile.TemporaryDirectory() as name:
+        ...     inliers, run = pathlib.Path(name, "inliers.npz"), pathlib.Path(name, "run")
+        ...     np.savez(inliers, features=x, labels=["cat", "dog"] * 20)
+        ...     _ = condi.train_files(inliers, out=run, method="k-base", epochs=1, progress=False)
+        ...     condi.load(run).predict(x[:3]).shape
+        torch.Size([3])
+    """
     return restore(Run(run).load(mmap=True), Run(run), model, device)
 
 
 def restore(
     state: Checkpoint, run: Run, model: Classifier | None = None, device: str | None = None
 ) -> Detector:
+    """Builds the detector from a checkpoint that has been read already. See `load`."""
     with reading(run.checkpoint, "a checkpoint of this model"):
         if not state["detector"]:
             raise InputError(f"{run.folder}: has not finished; go on with condi train --resume")

@@ -1,4 +1,8 @@
-"""A run's folder. Its checkpoint is one file, so it is always whole and of one moment."""
+"""Reads and writes a run's folder.
+
+The checkpoint is a single file that is replaced atomically, so its parts are always from the same
+step.
+"""
 
 import os
 from collections.abc import Iterator
@@ -11,14 +15,14 @@ from filelock import FileLock, Timeout
 
 from condi.errors import InputError, reading
 
-FORMAT = 1
+FORMAT = 1  # The version of the checkpoint's contents. A change needs a migration in Run.load.
 CHECKPOINT, METRICS, REPORT = "checkpoint.pt", "metrics.json", "report.html"
 Checkpoint = dict[str, Any]
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
+    """Yields a temporary file that replaces `path` once it is complete and on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,12 +40,17 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 class Run:
+    """The folder of one training run. Constructing this does not touch the disk."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         self.checkpoint = self.folder / CHECKPOINT
 
     def load(self, mmap: bool = False) -> Checkpoint:
-        """`lazily` maps the file, so that a detector need not read the bank."""
+        """Reads the checkpoint onto the CPU, and checks its format.
+
+        With `mmap`, tensors are read only when used, so a detector never reads the loss's queues.
+        """
         if not self.checkpoint.exists():
             raise InputError(f"{self.folder}: is not a run, as it has no {CHECKPOINT}")
         with reading(self.checkpoint, "a checkpoint"):
@@ -56,13 +65,15 @@ class Run:
         return dict(state)
 
     def save(self, state: Checkpoint) -> None:
+        """Replaces the checkpoint, and deletes the metrics and the report of the one before."""
         with atomic_write(self.checkpoint) as file:
             torch.save({"condi_format": FORMAT} | state, file)
-            # They would describe another model.
+            # Results of an earlier evaluation would no longer describe this model.
             for name in (METRICS, REPORT) if self.checkpoint.exists() else ():
                 (self.folder / name).unlink(missing_ok=True)
 
     def check_can_start(self, resume: bool, overwrite: bool) -> None:
+        """Raises an InputError if training here would replace a run without being told to."""
         if resume and overwrite:
             raise InputError("choose either to resume or to overwrite")
         if self.checkpoint.exists() and not (resume or overwrite):
@@ -72,7 +83,10 @@ class Run:
     def lock_for_training(
         self, resume: bool, overwrite: bool, is_writer: bool
     ) -> Iterator[Checkpoint | None]:
-        """Keeps other trainers out, and gives the checkpoint to go on from."""
+        """Keeps other trainers out of the folder, and yields the checkpoint to resume from, if any.
+
+        Of several processes that train together, only the one that `is_writer` takes the lock.
+        """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = (

@@ -1,4 +1,4 @@
-"""What a run is told, its defaults, and the paper's presets."""
+"""The settings of a run, their defaults for each kind of data, and the paper's presets."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
@@ -8,9 +8,11 @@ from condi.errors import InputError
 
 
 class Method(NamedTuple):
+    """The score that the paper uses with a training method, and the default weight of its loss."""
+
     paper_score: str
-    # Like the default scores, it was chosen on validation data: see docs/results.md. For a loss
-    # made of HSIC, which shrinks as 1/n, it is multiplied by n.
+    # Like the default scores, this was chosen on validation data: see docs/results.md. HSIC of n
+    # rows shrinks as 1/n, so for the HSIC methods the weight is this times n.
     weight: float
 
 
@@ -37,13 +39,72 @@ SCORES = (
 
 
 def _setting(default: Any, help: str, allowed: Collection[str] | str = ()) -> Any:
-    """`allowed` is the choices, or an interval such as "[0, 1)"."""
+    """Declares a field of Settings, from which `condi train` also makes a flag.
+
+    `allowed` is the choices, or an interval such as "[0, 1)".
+    """
     return field(default=default, metadata={"help": help, "allowed": allowed})
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None means chosen from the data or the method. `condi train --help` describes each."""
+    """Everything that decides how a detector is trained and how it scores. It is immutable.
+
+    Each field is a flag of `condi train`, with `_` for `-`. The defaults here are those for feature
+    vectors. `train_files` changes some of them for images and for text.
+
+    Args:
+        method: The loss that is added to the cross-entropy: "conditional-i",
+            "conditional-i-generative", "hood", "hood-bank", "oe", "energy", or "k-base" for none.
+            `condi.training.methods` has their formulas.
+        epochs: The number of passes over the inliers.
+        seed: Fixes every random choice of the run.
+        holdout: The fraction of the inliers, up to 5,000 rows, that is kept out of training to set
+            the threshold.
+        batch_size: Inliers in a step, summed over all processes.
+        outlier_batch_size: Outliers in a step, summed over all processes. It is also the length of
+            each class's queue.
+        optimizer: "adam", or "sgd" with Nesterov momentum 0.9.
+        learning_rate: The initial rate, which falls to 0 along a cosine.
+        weight_decay: The L2 penalty.
+        precision: "float32", or "bfloat16" or "float16" for mixed precision. None means mixed on a
+            GPU and float32 on a CPU.
+        weight: The factor on the method's loss. For HSIC it is 16384 times the paper's lambda. None
+            means the method's default, which for HSIC is half its number of rows.
+        warmup_epochs: HSIC's weight rises from 0 over this many epochs. None means a fifth of all.
+        kernel: HSIC's kernel: "gaussian", "imq" or "linear".
+        sigma: The kernel's bandwidth. None means that it is measured during the warm-up.
+        classes_per_step: Conditional-i averages over this many random classes in a step, as the
+            paper does. None means all classes.
+        margin_in: The method "energy" penalises inliers whose energy is above this.
+        margin_out: The method "energy" penalises outliers whose energy is below this.
+        score: The detector's default score: "combined", "hood", "norm", "softmax", "odin",
+            "mahalanobis", "energy", "react" or "outlier-distance". `condi.detection.scores` has
+            their formulas.
+        odin_temperature: The score "odin" divides the logits by this.
+        odin_epsilon: The size of the input perturbation for "odin", or 0 for none.
+        mahalanobis_epsilon: The same for "mahalanobis".
+        react_percentile: The score "react" clips the features at this percentile of the training
+            inliers' features.
+        model: "mlp", "gru", "resnet-18" or "wrn-DEPTH-WIDTH". None chooses by the data. This and
+            the settings below apply only to data that condi reads from files.
+        image_size: Images are scaled and cropped to a square with this side. None means their
+            median short side, kept between 8 and 64.
+        augment: Whether training images are shifted and mirrored at random.
+        cutmix: CutMix's alpha for the outliers of "conditional-i-generative", or 0 for no CutMix.
+        tokens: How text is split: into "words", at "spaces", or into runs of "letters".
+        max_tokens: Each text is cut to this many tokens.
+        vocabulary: The most words that get an embedding of their own. The commonest are taken.
+
+    Raises:
+        InputError: If a value has the wrong type or is out of range.
+
+    Example:
+        >>> import condi
+        >>> settings = condi.Settings(method="oe", epochs=5)
+        >>> settings.method, settings.batch_size
+        ('oe', 64)
+    """
 
     method: str = _setting("conditional-i", "How to train.", tuple(METHODS))
     epochs: int = _setting(30, "Passes over the inliers.", "[1, inf)")
@@ -119,21 +180,36 @@ class Settings:
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "Settings":
-        """One of the paper's: "cifar-100", "imagenet" or "20ng"."""
+        """Returns the settings of one of the paper's experiments.
+
+        Args:
+            name: "cifar-100", "imagenet" or "20ng".
+            **changes: Settings that replace the preset's. A `method` among them also selects the
+                paper's weight and bandwidth for that method.
+
+        Example:
+            >>> import condi
+            >>> settings = condi.Settings.preset("cifar-100", epochs=10)
+            >>> settings.model, settings.sigma, settings.epochs
+            ('wrn-40-2', 5, 10)
+        """
         return cls(**(preset_values(name, changes.get("method", cls.method)) | changes))
 
 
 def type_of(annotation: Any) -> type:
+    """The type of a setting without its None: int for both `int` and `int | None`."""
     kind: type = (*get_args(annotation), annotation)[0]
     return kind
 
 
 def _within(value: float, interval: str) -> bool:
+    """Whether the value lies in an interval such as "[0, 1)". A square bracket includes its end."""
     low, high = map(float, interval[1:-1].split(","))
     ends = [end for end, mark in ((low, interval[0]), (high, interval[-1])) if mark in "[]"]
     return low < value < high or value in ends
 
 
+# For each kind of data, the defaults that differ from those of Settings.
 DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
     "features": {},
     "text": {"score": "outlier-distance", "epochs": 5, "learning_rate": 0.01},
@@ -172,7 +248,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 PRESETS = tuple(_PRESETS)
 
 _WEIGHT_PER_LAMBDA = 16384  # The authors' code multiplies the paper's lambda by it.
-# The bandwidth and the weight of each method, under each preset in turn.
+# For each method, the paper's (sigma, weight) under each preset, in the order of PRESETS.
 _PAPER_SIGMA_AND_WEIGHT: dict[str, list[tuple[float | None, float | None]]] = {
     "conditional-i": [
         (5, 0.03 * _WEIGHT_PER_LAMBDA),
@@ -191,13 +267,17 @@ _PAPER_SIGMA_AND_WEIGHT: dict[str, list[tuple[float | None, float | None]]] = {
 
 
 def defaults_for(kind: str, method: str) -> dict[str, Any]:
-    """Where they differ from those of Settings. K-Base has no outliers to measure a distance to."""
+    """The defaults for a kind of data, where they differ from those of Settings.
+
+    K-Base has no training outliers to measure a distance to, so on text it takes another score.
+    """
     return DEFAULTS_BY_KIND[kind] | (
         {"score": "combined"} if (kind, method) == ("text", "k-base") else {}
     )
 
 
 def preset_values(name: str, method: str) -> dict[str, Any]:
+    """The settings of a preset for one method, where they may differ from those of Settings."""
     if name not in PRESETS:
         raise InputError(f"preset must be in {PRESETS}, got {name!r}")
     sigma, weight = (

@@ -1,4 +1,7 @@
-"""The `condi` command. What is slow to import is imported by the command that needs it."""
+"""Declares the `condi` command's subcommands and options.
+
+What is slow to import is imported by the subcommand that needs it, which keeps `--help` quick.
+"""
 
 import io
 import os
@@ -25,6 +28,8 @@ device_option = click.option("--device", help="cpu or cuda. By default a GPU if 
 
 
 class _OneLineErrors(click.Group):
+    """Shows warnings, and errors that the user can correct, as one line without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -47,6 +52,10 @@ def main() -> None:
 
 
 def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds a flag for each field of Settings.
+
+    Each defaults to None, so that a flag which was not given does not override a preset.
+    """
     for setting in reversed(fields(Settings)):
         flag = setting.name.replace("_", "-")
         kind, allowed = type_of(setting.type), setting.metadata["allowed"]
@@ -71,7 +80,7 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextmanager
 def _process_group(device: str | None) -> Iterator[str | None]:
-    """Joins the others under torchrun, and gives this process's device."""
+    """Under torchrun, joins the process group for the block. It yields this process's device."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ:
         yield device
         return

@@ -30,6 +30,7 @@ def evaluate(
     joint_report: Path | None = None,
     device: str | None = None,
 ) -> None:
+    """Tests each run, writes its metrics.json and report.html, and prints the tables."""
     if joint_report and joint_report.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{joint_report}: the report's name must end in .html")
     runs = [Run(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
@@ -60,13 +61,14 @@ def evaluate(
 
 
 def _escape_formula(name: object) -> str:
-    """A spreadsheet would take these for formulas."""
+    """Puts a ' before a name that a spreadsheet would otherwise take for a formula."""
     text = str(name)
     formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if formula and not is_whole_number(text) else text
 
 
 def _holds_scores(path: Path) -> bool:
+    """Whether the file is empty or starts with the header of `score`, and so may be replaced."""
     with path.open(encoding="utf-8", errors="replace") as file:
         return file.readline(100).strip() in ("", ",".join(_COLUMNS))
 
@@ -80,6 +82,7 @@ def score(
     overwrite: bool,
     device: str | None,
 ) -> None:
+    """Classifies the inputs at `path` with the run in `folder`, and writes a CSV file to `out`."""
     if out.is_file() and not (overwrite or _holds_scores(out)):
         raise InputError(
             f"{out}: holds something other than scores; pass --overwrite to replace it"

@@ -1,4 +1,8 @@
-"""Readers. Each gives Samples, and raises an InputError that names the file and the cause."""
+"""Reads data from files, turns it into tensors, and decides which rows and classes are used.
+
+`read` chooses one of the readers: `arrays`, `cifar`, `images` or `text`. Each returns `Samples`, or
+raises an InputError that names the file and the cause. `preprocessing` turns those into tensors.
+"""
 
 import os
 import zlib
@@ -14,7 +18,10 @@ __all__ = ["Samples", "fingerprint", "read"]
 
 
 def read(source: str | os.PathLike[str], testing: bool = False) -> Samples:
-    """CIFAR's folder stands for its training files, or for its test file if `testing`."""
+    """Reads a file or a folder in any of the formats in docs/data.md.
+
+    A CIFAR folder stands for its training files, or for its test file if `testing`.
+    """
     path = Path(source)
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder")
@@ -44,7 +51,10 @@ def _read_folder(folder: Path, testing: bool) -> Samples:
 
 
 def fingerprint(samples: Samples) -> int:
-    """Changes with the contents, not with where they lie. Image files count by name and size."""
+    """A checksum by which a resumed run knows its data, even if the data has moved.
+
+    Image files count by their names and sizes, so that they need not be read.
+    """
     items = samples.items.array if isinstance(samples.items, arrays.ImageArray) else samples.items
     total = zlib.crc32(ascii(samples.labels).encode())
     if isinstance(items, np.ndarray):

@@ -17,20 +17,23 @@ _CHANNELS = 1, 3, 4
 
 
 def chunks(array: Array) -> Iterator[Array]:
-    """Runs of rows, so that a memory-mapped array is never in memory whole."""
+    """Yields the rows a block at a time, so that a memory-mapped array is never in memory whole."""
     step = max((1 << 22) // max(array[:1].size, 1), 1)
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
 class ImageArray:
-    """(n, height, width, channels), handed out image by image as bytes."""
+    """Wraps an array (n, height, width, channels), and converts each image to uint8 when indexed.
+
+    Its values must be from 0 to 255, or from 0 to 1.
+    """
 
     def __init__(self, array: Array, source: str) -> None:
         self.array, self._factor = array, 1
         if array.dtype != np.uint8 and len(array):
             low, high = (f([f(chunk) for chunk in chunks(array)]) for f in (np.min, np.max))
             self._factor = 255 if high <= 1 and array.dtype.kind in "fb" else 1
-            fractions = array.dtype.kind == "f" and 1 < high < 16  # Likely standardised.
+            fractions = array.dtype.kind == "f" and 1 < high < 16  # Likely standardised already.
             if low < 0 or high > 255 or fractions:
                 raise InputError(
                     f"{source}: pixels must be 0 to 255 or 0 to 1, got {low:g} to {high:g}"
@@ -47,6 +50,7 @@ class ImageArray:
 
 
 def from_array(source: str, kind: str, array: Array, labels: Array | None = None) -> Samples:
+    """Checks an array of "features" or "images" and its labels, and wraps them as Samples."""
     if array.dtype.kind not in "fiub":
         raise InputError(f"{source}: {kind} must be real numbers, got {array.dtype}")
     if kind == "features" and (array.ndim != 2 or not array.shape[1]):
@@ -91,7 +95,10 @@ def read_npz(path: Path) -> Samples:
 
 
 def read_npy(path: Path) -> Samples:
-    """The labels of train_images.npy are in train_labels.npy; those of x.npy in x_labels.npy."""
+    """Memory-maps a .npy file, and reads its labels from a file beside it, if there is one.
+
+    The labels of train_images.npy are in train_labels.npy, and those of x.npy in x_labels.npy.
+    """
     stem, found = re.subn("|".join(KINDS), "labels", path.stem)
     labels_path = path.with_stem(stem if found else f"{stem}_labels")
     with reading(labels_path, "a .npy file"):

@@ -1,4 +1,4 @@
-"""Random changes to batches of images, (n, 3, size, size) bytes."""
+"""Random transforms of batches of images, which are (n, 3, size, size) in uint8."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from condi.errors import import_torchvision
 
 @dataclass(frozen=True)
 class ShiftAndMirror:
+    """Shifts each image by up to an eighth of its side, and mirrors it with probability 1/2."""
+
     size: int
 
     def __call__(self, batch: Tensor) -> Tensor:
@@ -22,7 +24,11 @@ class ShiftAndMirror:
 
 @dataclass(frozen=True)
 class Distort:
-    """Makes outliers from inliers, for Conditional-i-generative."""
+    """Makes outliers from inliers, for Conditional-i-generative (Wang et al., NeurIPS 2022).
+
+    It applies RandAugment with 5 operations of magnitude 30, and then CutMix with alpha `cutmix`
+    unless that is 0.
+    """
 
     cutmix: float = 0
 

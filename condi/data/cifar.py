@@ -18,7 +18,7 @@ _ARRAY_CONSTRUCTORS = "_reconstruct", "_frombuffer", "ndarray", "dtype"
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """A plain unpickler would run any code that a file asks for."""
+    """Builds only NumPy arrays. A plain unpickler would run any code that a file asks for."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode") or (
@@ -29,10 +29,12 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def is_file(path: Path) -> bool:
+    """Whether the path is a file with one of the names that CIFAR's batches have."""
     return bool(_FILE_NAMES.fullmatch(path.name)) and path.is_file()
 
 
 def files_in(folder: Path, testing: bool) -> list[Path]:
+    """The folder's CIFAR test or training files. The list is empty if it is no CIFAR folder."""
     found = sorted(filter(is_file, folder.iterdir()))
     wanted = [path for path in found if path.name.startswith("test") == testing]
     if found and not wanted:
@@ -41,6 +43,7 @@ def files_in(folder: Path, testing: bool) -> list[Path]:
 
 
 def _read_batch(path: Path) -> tuple[Array, Array]:
+    """Returns one file's images, (n, 3, 32, 32), and labels, (n,)."""
     with reading(path, "a CIFAR batch"):
         if path.suffix == ".bin":
             label_bytes = 1 if "batch" in path.name else 2  # CIFAR-100 has a coarse label first.

@@ -1,7 +1,7 @@
-"""The classes of a step, as a function of a seed and the step's number.
+"""Chooses the classes for a step of ConditionalILoss, from a seed and the step's number.
 
-No generator's state is involved. So the choice is the same on every process and device, goes on
-from a state_dict, compiles, and never waits for the device.
+No generator's state is involved. So the choice is the same on every process and device, resumes
+from a state_dict, works under torch.compile, and never waits for the device.
 """
 
 import torch
@@ -18,12 +18,13 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def at_random(num_classes: int, count: int, seed: Tensor, step: Tensor) -> Tensor:
-    """Without repeats: those with the highest of distinct, pseudo-random keys."""
+    """Returns `count` distinct classes: those with the highest of distinct, pseudo-random keys."""
     key = _mix(_mix(_mix(seed >> 32) ^ (seed & _MASK)) ^ (step & _MASK))
     return _mix(_mix(torch.arange(num_classes, device=step.device)) ^ key).topk(count).indices
 
 
 def in_turn(num_classes: int, count: int, seed: Tensor, step: Tensor) -> Tensor:
+    """Returns the `count` classes after those of the step before, wrapping round at the end."""
     return (step * count + torch.arange(count, device=step.device)) % num_classes
 
 

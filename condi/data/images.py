@@ -37,7 +37,10 @@ def _raise_input_error(error: OSError) -> None:
 
 
 def read_folder(folder: Path) -> Samples:
-    """An image's label is the name of the subfolder that it is in, at whatever depth."""
+    """Lists the images in a folder, at any depth, without decoding them.
+
+    An image's label is the name of the first subfolder on its path.
+    """
     names: list[Path] = []
     for parent, folders, files in os.walk(folder, onerror=_raise_input_error, followlinks=True):
         if Path(parent).is_symlink() and Path(parent).parent.resolve().is_relative_to(
@@ -62,7 +65,10 @@ def read_folder(folder: Path) -> Samples:
 
 
 def decode(item: Any) -> Image.Image:
-    """A path, an image or an array of bytes, upright and in RGB. What is transparent is white."""
+    """Turns a path, a PIL image or a uint8 array into an RGB image, with white for transparency.
+
+    An image from a path is also turned upright, by its EXIF orientation.
+    """
     if isinstance(item, Path):
         with reading(item, "an image"), Image.open(item) as file:
             return decode(ImageOps.exif_transpose(file))

@@ -1,4 +1,4 @@
-"""Turns samples into tensors. It is fitted on the inliers, and treats all other data as those."""
+"""Turns samples into tensors, by rules that are fitted on the inliers and applied to all data."""
 
 import re
 import unicodedata
@@ -31,28 +31,35 @@ _TOKEN_PATTERNS = {
 
 
 class Preprocessing(ABC):
-    """A dataclass whose fields are stored in the checkpoint."""
+    """The base class of the preprocessing for one kind of data.
+
+    Each subclass is a dataclass, whose fields are stored in the checkpoint under their names.
+    """
 
     kind: ClassVar[str]
 
     @classmethod
     @abstractmethod
-    def fit(cls, inliers: Samples, settings: Settings) -> "Preprocessing": ...
+    def fit(cls, inliers: Samples, settings: Settings) -> "Preprocessing":
+        """Measures what it needs on the inliers, such as their mean or their vocabulary."""
 
     @abstractmethod
-    def __call__(self, item: Any) -> Tensor: ...
+    def __call__(self, item: Any) -> Tensor:
+        """Turns one item of Samples into the tensor that the model takes."""
 
     @abstractmethod
-    def model(self, name: str | None, num_classes: int) -> models.Classifier: ...
+    def model(self, name: str | None, num_classes: int) -> models.Classifier:
+        """Builds the named model for these tensors, or the default one for this kind of data."""
 
     def samples(self, inputs: Any) -> Samples:
-        """From what is in memory."""
+        """Wraps inputs that are in memory, as a reader does those in a file."""
         if isinstance(inputs, Tensor):
             inputs = inputs.detach().cpu()
             inputs = inputs.float() if inputs.dtype == torch.bfloat16 else inputs
         return arrays.from_array("the input", self.kind, np.asarray(inputs))
 
     def check(self, samples: Samples) -> None:
+        """Raises an InputError if the samples are not of the same kind and shape as the inliers."""
         if samples.kind != self.kind:
             raise InputError(
                 f"{samples.source}: holds {samples.kind}, but the inliers are {self.kind}"
@@ -61,7 +68,11 @@ class Preprocessing(ABC):
 
 @dataclass
 class Features(Preprocessing):
-    """The model standardises them, in float64, so that a large offset costs no digits."""
+    """Gives each feature vector as (d,) in float64.
+
+    The model's first layer standardises it before rounding to float32, so that a large offset costs
+    no digits.
+    """
 
     mean: Tensor
     spread: Tensor
@@ -72,10 +83,12 @@ class Features(Preprocessing):
         def chunks() -> Any:
             return (chunk.astype(np.float64) for chunk in arrays.chunks(inliers.items))
 
-        origin = inliers.items[0].astype(np.float64)  # It keeps a constant column exact.
+        # Summing differences from the first row makes the mean of a constant column exact.
+        origin = inliers.items[0].astype(np.float64)
         mean = origin + sum((chunk - origin).sum(0) for chunk in chunks()) / len(inliers)
         deviation = np.sqrt(sum(((chunk - mean) ** 2).sum(0) for chunk in chunks()) / len(inliers))
-        # A column that is nearly always the same has a deviation far below its rare values.
+        # A column that is nearly always the same has a tiny standard deviation, and dividing by
+        # that would blow up its rare values. So the largest deviation sets a lower limit.
         max_deviation = np.max([abs(chunk - mean).max(0) for chunk in chunks()], 0)
         spread = np.where(max_deviation > 0, np.maximum(deviation, max_deviation / 4), 1)
         return cls(torch.from_numpy(mean), torch.from_numpy(spread))
@@ -98,7 +111,7 @@ class Features(Preprocessing):
 
 @dataclass
 class Images(Preprocessing):
-    """Gives (3, size, size) bytes."""
+    """Gives each image as (3, size, size) in uint8. The model scales and standardises it."""
 
     size: int
     mean: Tensor
@@ -140,7 +153,7 @@ def _resize_and_crop(item: Any, size: int) -> Tensor:
 
 @dataclass
 class Text(Preprocessing):
-    """Gives `length` numbers: 0 pads on the left, and 1 is an unknown word."""
+    """Gives each text as (length,) token ids: 0 pads on the left, and 1 is an unknown word."""
 
     tokens: str
     length: int
@@ -149,7 +162,8 @@ class Text(Preprocessing):
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Text":
-        # New inliers will have unknown words, so those that train and set the threshold need some.
+        # New inliers will have unknown words, so the training and the held-out rows need some too.
+        # The vocabulary therefore leaves out the held-out rows, and words that occur only once.
         rows, _ = hold_out(inliers.targets(inliers.classes()), settings)
         counts = Counter(
             word for i in rows for word in _tokenize(inliers.items[i], settings.tokens)
@@ -186,7 +200,7 @@ PREPROCESSING_BY_KIND: dict[str, type[Preprocessing]] = {
 
 
 class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
-    """Gives (input, target), where the target is -1 without `classes`."""
+    """A Dataset of (input, class index) over Samples. Without `classes`, every index is -1."""
 
     def __init__(
         self, samples: Samples, preprocessing: Preprocessing, classes: Sequence[str] | None = None
@@ -197,7 +211,10 @@ class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
         self._cache: list[Tensor] | None = None
 
     def cached(self) -> "PreprocessedDataset":
-        """Prepares all of it now if it is small enough, which also finds any damaged image."""
+        """Preprocesses all images or texts now if they fit in 1 GiB, and returns the data set.
+
+        That also finds any damaged image before training starts.
+        """
         if self.samples.kind != "features" and len(self) * self[0][0].nbytes < _MAX_CACHED_BYTES:
             self._cache = [self[index][0] for index in range(len(self))]
         return self

@@ -1,4 +1,4 @@
-"""Progress with the time left, on standard error."""
+"""Shows the progress of a pass over the data, with the time left, on standard error."""
 
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def track(items: Iterable[T], name: str, total: int) -> Iterator[T]:
+    """Yields the items, and shows a progress bar meanwhile."""
     with ProgressBar(name, 0, total, True) as bar:
         for item in items:
             yield item
@@ -20,6 +21,12 @@ def track(items: Iterable[T], name: str, total: int) -> Iterator[T]:
 
 
 class ProgressBar:
+    """A context manager that counts steps from `done` to `total`.
+
+    The bar is drawn only on a terminal, but the lines from `epoch` also go to a log file. Neither
+    appears unless `shown`.
+    """
+
     def __init__(self, name: str, done: int, total: int, shown: bool) -> None:
         console = Console(stderr=True, quiet=not shown, highlight=False, markup=False)
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -42,6 +49,7 @@ class ProgressBar:
         self._bar.advance(self._task)
 
     def epoch(self, number: int, epochs: int, record: dict[str, float]) -> None:
+        """Prints a line with a finished epoch's losses and accuracies, and the time left."""
         left = timedelta(seconds=round((monotonic() - self._start) / self._done * self._left))
         summary = ", ".join(
             f"{name.replace('_', ' ')} {value:.3g}" for name, value in record.items()

@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""`Samples`, which every reader returns, and the rules for labels."""
 
 import unicodedata
 import warnings
@@ -11,11 +11,13 @@ from condi.errors import InputError
 
 @dataclass(frozen=True)
 class Samples:
+    """The raw items of one file or folder, with their labels and where each came from."""
+
     source: str  # The file or folder, for messages.
     kind: str  # "features", "images" or "text"
     items: Any  # A sequence of vectors, of pixel arrays, images or their paths, or of strings.
     labels: Sequence[str | None] | None = None
-    # Where each item is, if not in row 0, 1, ...: the number of its line, or its file's name.
+    # Each item's line number or file name. None means that they are rows 0, 1, ... of an array.
     locations: Sequence[int | str] | None = None
 
     def __post_init__(self) -> None:
@@ -26,15 +28,20 @@ class Samples:
         return len(self.items)
 
     def location(self, index: int) -> int | str:
+        """The item's row, line or file name, as `condi score` writes it."""
         return index if self.locations is None else self.locations[index]
 
     def describe_location(self, index: int) -> str:
+        """The item's source and location for an error message, such as "a.csv, line 3"."""
         location = self.location(index)
         unit = "" if isinstance(location, str) else "row " if self.locations is None else "line "
         return f"{self.source}, {unit}{location}"
 
     def classes(self) -> list[str]:
-        """In order: by value if they are whole numbers."""
+        """The distinct labels, sorted by value if all are whole numbers and otherwise as text.
+
+        It refuses labels that cannot be trained on, and warns of two spellings of one name.
+        """
         names = sorted(set(self._complete_labels()))
         if len(names) < 2:
             raise InputError(f"{self.source}: needs two classes or more, but has only {names[0]!r}")
@@ -51,6 +58,7 @@ class Samples:
         return sorted(names, key=int) if all(map(is_whole_number, names)) else names
 
     def targets(self, classes: Sequence[str]) -> list[int]:
+        """The index in `classes` of each item's label."""
         indices, labels = {name: i for i, name in enumerate(classes)}, self._complete_labels()
         for index, label in enumerate(labels):
             if label not in indices:
@@ -73,7 +81,7 @@ def is_whole_number(text: str) -> bool:
 
 
 def label_name(label: object) -> str | None:
-    """The same name for 3, 3.0 and "3", whichever a file has."""
+    """Normalises a label, so that 3, 3.0 and "3" are one class. A missing label gives None."""
     if label is None or label != label:
         return None
     name = label.decode() if isinstance(label, bytes) else str(label)

@@ -10,8 +10,9 @@ from pathlib import Path
 from condi.data.samples import Samples, label_name
 from condi.errors import InputError, reading
 
-Record = tuple[int, str, object]  # The line, the text and the label.
-_CSV_PREAMBLE = re.compile(r"(sep=)?[,;\s]*")  # What a spreadsheet may put above it.
+Record = tuple[int, str, object]  # The line's number, the text and the label.
+# Lines that a spreadsheet may put above the header: "sep=;", or a row of empty cells.
+_CSV_PREAMBLE = re.compile(r"(sep=)?[,;\s]*")
 
 
 def _non_blank_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -41,6 +42,7 @@ def _field_name(name: str) -> str:
 
 
 def _read_csv(lines: Iterable[str], path: Path) -> Iterator[Record]:
+    """Reads a table, with whichever delimiter gives its header a column "text"."""
     lines = iter(lines)
     first, header = next(
         (x for x in _non_blank_lines(lines) if not _CSV_PREAMBLE.fullmatch(x[1])), (0, "")
@@ -84,6 +86,7 @@ READERS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], _read_json_lines)
 
 
 def suffix(path: Path) -> str:
+    """The suffix that tells the format: ".jsonl" for both a.jsonl and a.jsonl.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

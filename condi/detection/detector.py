@@ -1,4 +1,4 @@
-"""A trained classifier with a score and a threshold."""
+"""`Detector`: a trained classifier, together with a score and a threshold for outliers."""
 
 import math
 import os
@@ -25,19 +25,25 @@ FALSE_ALARMS = 0.05
 
 
 class ScoredInputs(NamedTuple):
-    predicted: Tensor  # The number of each input's class.
+    """What `Detector.run` returns for n inputs, on the CPU."""
+
+    predicted: Tensor  # The index of each input's class.
     scores: dict[str, Tensor]
     features: Tensor | None
 
 
 class Classification(NamedTuple):
+    """What `Detector.classify` returns for n inputs, on the CPU."""
+
     predicted_class: list[str]
     ood_score: Tensor
     is_ood: Tensor
 
 
 def batches_of(inputs: Data) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """From a DataLoader, an iterator of batches, a Dataset or a tensor."""
+    """Yields (inputs, labels or None) from a DataLoader, an iterator of batches, a Dataset or a
+    tensor.
+    """
     if isinstance(inputs, DataLoader | Iterator):
         return map(inputs_and_labels, inputs)
     if isinstance(inputs, Tensor):
@@ -51,7 +57,11 @@ def batches_of(inputs: Data) -> Iterator[tuple[Tensor, Tensor | None]]:
 
 @contextmanager
 def eval_mode(model: Classifier) -> Iterator[torch.device]:
-    """Gives the model's device, and puts each module's mode back afterwards."""
+    """Runs the block in evaluation mode, without gradients or autocast, and yields the model's
+    device.
+
+    Afterwards each module is back in the mode that it had.
+    """
     modes = {module: module.training for module in model.modules()}
     device = model.head.weight.device
     try:
@@ -64,10 +74,31 @@ def eval_mode(model: Classifier) -> Iterator[torch.device]:
 
 
 class Detector:
-    """`fit`, then `predict`: a higher score means more likely an outlier.
+    """Scores inputs with a trained classifier. A higher score means more likely an outlier.
 
-    One that `condi.load` gives also prepares its inputs as in training, and so takes a path, or
-    lists of strings or of PIL images, or arrays.
+    Call `fit`, and then `predict` or `classify`. `train`, `train_files` and `load` return a
+    detector that is fitted already.
+
+    Inputs may be a tensor of shape (n, ...), a Dataset, a DataLoader or an iterator of batches. A
+    detector for data that condi read from files also preprocesses as in training. It takes a
+    `pathlib.Path`, an array or tensor of raw data, or a list of strings or of PIL images, and
+    assumes that a Dataset or a DataLoader is preprocessed already.
+
+    Args:
+        model: The trained classifier. It is used on the device that it is on.
+        settings: Only `score` and the scores' parameters matter here: `odin_temperature`,
+            `odin_epsilon`, `mahalanobis_epsilon` and `react_percentile`.
+
+    Attributes:
+        classes: The name of each class. They are "0", "1", ... unless they were read from files.
+
+    Example:
+        >>> import condi, torch
+        >>> model = condi.Classifier(torch.nn.Linear(4, 8), feature_dim=8, num_classes=2)
+        >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+        >>> detector = condi.Detector(model, condi.Settings(score="energy")).fit(inliers)
+        >>> detector(torch.randn(5, 4)).shape
+        torch.Size([5])
     """
 
     def __init__(self, model: Classifier, settings: Settings = Settings()) -> None:
@@ -75,14 +106,30 @@ class Detector:
         self.classes = [str(number) for number in range(model.head.out_features)]
         self.preprocessing: Preprocessing | None = None
         self.statistics: Statistics | None = None
-        self.held_out: dict[str, Tensor] = {}  # Each score of the held-out inliers.
+        self.held_out: dict[str, Tensor] = {}  # The held-out inliers' scores, by name.
 
     def fit(
         self, inliers: Data, outliers: Data | None = None, held_out: Data | None = None
     ) -> "Detector":
-        """Takes what the scores need from the training data, and the threshold from `held_out`.
+        """Computes the statistics that the scores need, such as class means. The model is
+        unchanged.
 
-        As in pytorch-ood, a row of `inliers` with a negative label is an outlier.
+        Args:
+            inliers: The training data, as a Dataset or a DataLoader of (input, label). As in
+                pytorch-ood, a row with a negative label counts as an outlier.
+            outliers: Training outliers, (m, ...). Only the score "outlier-distance" needs them.
+            held_out: Inliers that the model was not trained on, (k, ...). Their scores set the
+                threshold, which `threshold` and `classify` need.
+
+        Returns:
+            The detector itself.
+
+        Example:
+            >>> import condi, torch
+            >>> detector = condi.Detector(condi.Classifier(torch.nn.Linear(4, 8), 8, 2))
+            >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+            >>> detector.fit(inliers, torch.randn(9, 4) + 5, torch.randn(20, 4)) is detector
+            True
         """
         features, labels = self._features(inliers, labelled=True)
         if labels is None or not (labels >= 0).any():
@@ -101,36 +148,107 @@ class Detector:
 
     @property
     def scores(self) -> list[str]:
-        """Those that it can give."""
+        """The names of the scores that this detector can give.
+
+        "outlier-distance" is left out once it has been fitted without outliers.
+
+        Example:
+            >>> import condi, torch
+            >>> condi.Detector(condi.Classifier(torch.nn.Linear(4, 8), 8, 2)).scores[:3]
+            ['norm', 'hood', 'softmax']
+        """
         has_outliers = self.statistics is None or self.statistics.outlier_mean is not None
         return [name for name in SCORES if has_outliers or name != "outlier-distance"]
 
     @property
     def score(self) -> str:
-        """The one that it gives unless told otherwise."""
+        """The name of the score that is used when a call names none.
+
+        Example:
+            >>> import condi, torch
+            >>> condi.Detector(condi.Classifier(torch.nn.Linear(4, 8), 8, 2)).score
+            'combined'
+        """
         return self.settings.score
 
     def predict(self, inputs: Data, score: str | None = None) -> Tensor:
+        """Scores each input. Calling the detector does the same.
+
+        Args:
+            inputs: n inputs, in any of the forms that the class takes.
+            score: One of `self.scores`. By default `self.score`.
+
+        Returns:
+            The scores, (n,), in float64 on the CPU. Higher means more likely an outlier.
+
+        Example:
+            >>> import condi, torch
+            >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+            >>> detector = condi.Detector(condi.Classifier(torch.nn.Identity(), 4, 2)).fit(inliers)
+            >>> near, far = detector.predict(torch.tensor([[0.0] * 4, [99.0] * 4]), "mahalanobis")
+            >>> bool(far > near)
+            True
+        """
         (scores,) = self.run(inputs, [score or self.score]).scores.values()
         return scores
 
     __call__ = predict
 
     def threshold(self, score: str | None = None, false_alarms: float = FALSE_ALARMS) -> float:
-        """New inliers score above it at no more than this rate, on average."""
+        """Returns the score above which an input is flagged as an outlier.
+
+        It is a quantile of the held-out inliers' scores. New inliers that are like those exceed it
+        at no more than the rate `false_alarms`, on average. That takes at least 1 / false_alarms -
+        1 held-out inliers. With fewer, it is their highest score.
+
+        Args:
+            score: One of `self.scores`. By default `self.score`.
+            false_alarms: The fraction of inliers that may be flagged, between 0 and 1.
+
+        Raises:
+            InputError: If no inliers were held out.
+
+        Example:
+            >>> import condi, torch
+            >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+            >>> detector = condi.Detector(condi.Classifier(torch.nn.Identity(), 4, 2))
+            >>> detector = detector.fit(inliers, held_out=torch.randn(99, 4))
+            >>> detector.threshold(false_alarms=0.01) > detector.threshold(false_alarms=0.2)
+            True
+        """
         if not 0 < false_alarms < 1:
             raise InputError(f"false_alarms must be between 0 and 1, got {false_alarms}")
         self._check([score := score or self.score])
         if not self.held_out:
             raise InputError("there is no threshold, as no inliers were held out")
         scores = self.held_out[score]
-        # With too few to tell, the highest is the best that can be done.
+        # The + 1 counts the new inlier among the held-out ones. If there are too few for this
+        # rate, the highest score is the best threshold that they allow.
         rank = min(math.ceil((len(scores) + 1) * (1 - false_alarms) - 1e-9), len(scores))
         return float(scores.kthvalue(max(rank, 1)).values)
 
     def classify(
         self, inputs: Data, score: str | None = None, false_alarms: float = FALSE_ALARMS
     ) -> Classification:
+        """Predicts each input's class, and flags those whose score is above the threshold.
+
+        Args:
+            inputs: n inputs, in any of the forms that the class takes.
+            score: One of `self.scores`. By default `self.score`.
+            false_alarms: The fraction of inliers that may be flagged. See `threshold`.
+
+        Returns:
+            A named tuple of `predicted_class`, a list of n names; `ood_score`, (n,) in float64; and
+            `is_ood`, (n,) booleans. These are the columns that `condi score` writes.
+
+        Example:
+            >>> import condi, torch
+            >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+            >>> detector = condi.Detector(condi.Classifier(torch.nn.Identity(), 4, 2))
+            >>> detector = detector.fit(inliers, held_out=torch.randn(99, 4))
+            >>> detector.classify(torch.tensor([[0.0] * 4, [99.0] * 4]), "mahalanobis").is_ood
+            tensor([False,  True])
+        """
         threshold = self.threshold(score := score or self.score, false_alarms)
         predicted, scores, _ = self.run(inputs, [score])
         return Classification(
@@ -140,11 +258,33 @@ class Detector:
     def run(
         self, inputs: Data, scores: Sequence[str] | None = None, features: bool = False
     ) -> ScoredInputs:
-        """Several scores from one pass: by default all. The results are on the CPU."""
+        """Gives the predicted classes, several scores and the features, from one pass.
+
+        Args:
+            inputs: n inputs, in any of the forms that the class takes.
+            scores: Names from `self.scores`. By default all of them.
+            features: Whether to return the features too.
+
+        Returns:
+            A named tuple, on the CPU, of `predicted`, (n,) class indices; `scores`, a dictionary
+            from each name to (n,) in float64; and `features`, (n, feature_dim) or None.
+
+        Raises:
+            InputError: If there are no inputs, or a score is not finite.
+
+        Example:
+            >>> import condi, torch
+            >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+            >>> detector = condi.Detector(condi.Classifier(torch.nn.Linear(4, 8), 8, 2))
+            >>> result = detector.fit(inliers).run(torch.randn(5, 4), ["norm", "energy"], True)
+            >>> list(result.scores), result.features.shape
+            (['norm', 'energy'], torch.Size([5, 8]))
+        """
         names, inputs, parts = self._check(scores or self.scores), self._preprocessed(inputs), []
         assert self.statistics
         with eval_mode(self.model) as device:
-            with torch.inference_mode(False):  # A score's step may need them in a backward pass.
+            # Perturbing an input takes a backward pass, which cannot use inference tensors.
+            with torch.inference_mode(False):
                 statistics = self.statistics.to(device)
             for batch, _ in batches_of(inputs):
                 logits, z, found = compute(
@@ -169,14 +309,41 @@ class Detector:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """All that `fit` found. The model has its own."""
+        """Returns what `fit` computed: the statistics, and the held-out inliers' scores.
+
+        The model's weights and the settings are not included.
+
+        Example:
+            >>> import condi, torch
+            >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+            >>> detector = condi.Detector(condi.Classifier(torch.nn.Linear(4, 8), 8, 2))
+            >>> list(detector.fit(inliers).state_dict())
+            ['statistics', 'held_out']
+        """
         assert self.statistics
         return {"statistics": asdict(self.statistics), "held_out": self.held_out}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `fit` computed, so that it need not run again.
+
+        Args:
+            state: The `state_dict()` of a detector with the same model weights and settings.
+
+        Example:
+            >>> import condi, torch
+            >>> x, model = torch.randn(40, 4), condi.Classifier(torch.nn.Linear(4, 8), 8, 2)
+            >>> inliers = torch.utils.data.TensorDataset(x, torch.arange(40) % 2)
+            >>> fitted, copy = condi.Detector(model).fit(inliers), condi.Detector(model)
+            >>> copy.load_state_dict(fitted.state_dict())
+            >>> torch.equal(copy.predict(x), fitted.predict(x))
+            True
+        """
         self.statistics, self.held_out = Statistics(**state["statistics"]), state["held_out"]
 
     def _check(self, names: Sequence[str]) -> Sequence[str]:
+        """Returns the names, or raises an InputError if the detector cannot give one of these
+        scores.
+        """
         if self.statistics is None:
             raise InputError("call fit first")
         for name in names:
@@ -186,6 +353,10 @@ class Detector:
         return names
 
     def _preprocessed(self, inputs: Data, fitting: bool = False, labelled: bool = False) -> Data:
+        """Reads and preprocesses raw inputs, if this detector has a preprocessing.
+
+        `fitting` selects the training files of a CIFAR folder, and `labelled` asks for labels.
+        """
         if self.preprocessing is None or isinstance(inputs, torch.utils.data.Dataset | DataLoader):
             return inputs
         if isinstance(inputs, os.PathLike):
@@ -194,6 +365,7 @@ class Detector:
         return PreprocessedDataset(samples, self.preprocessing, self.classes if labelled else None)
 
     def _features(self, inputs: Data, labelled: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The features of all the inputs, on the CPU, and their labels if `labelled`."""
         features, labels = [], []
         with eval_mode(self.model) as device:
             for batch, targets in batches_of(self._preprocessed(inputs, True, labelled)):

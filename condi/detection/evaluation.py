@@ -16,19 +16,22 @@ from condi.settings import METHODS
 from hsic_kernels import Gaussian, Kernel, Linear, conditional_hsic
 
 Results = dict[str, Any]  # What goes into metrics.json. Rates are fractions.
-MEAN = "mean of all sets"
+MEAN = "mean of all sets"  # The title under which the mean over the sets of outliers is stored.
 _DIAGNOSTIC_ROWS = 256
 _DIAGNOSTIC_KERNELS: dict[str, Kernel] = {"gaussian": Gaussian(5.0), "linear": Linear()}
 
 
 @dataclass
 class Evaluation:
+    """The results of one run, with the raw scores that the report's plots need."""
+
     results: Results
-    inliers: Tensor  # The detector's own score of each input.
-    outliers: dict[str, Tensor]
+    inliers: Tensor  # The detector's default score of each inlier.
+    outliers: dict[str, Tensor]  # The same for each set of outliers, by its title.
 
 
 def _set_titles(sets: Sequence[Samples]) -> list[str]:
+    """Names each set by its file, or by its number and its path if the files' names clash."""
     short = [Path(samples.source).absolute().name for samples in sets]
     ambiguous = len({*short, MEAN}) <= len(short)
     return [f"{i}: {samples.source}" for i, samples in enumerate(sets, 1)] if ambiguous else short
@@ -37,7 +40,10 @@ def _set_titles(sets: Sequence[Samples]) -> list[str]:
 def _hsic_diagnostic(
     inliers: ScoredInputs, labels: Tensor, outliers: ScoredInputs
 ) -> dict[str, float] | None:
-    """The mean over classes of HSIC between equally many of their features and the outliers'."""
+    """The mean over classes of HSIC between a class's features and equally many outliers' features.
+
+    This is the diagnostic in the paper's supplement. It is None if there are too few rows.
+    """
     assert inliers.features is not None
     assert outliers.features is not None
     random = torch.Generator().manual_seed(0)
@@ -60,7 +66,10 @@ def _hsic_diagnostic(
 def evaluate(
     detector: Detector, inliers: Samples, outliers: Sequence[Samples], scores: Sequence[str] = ()
 ) -> Evaluation:
-    """With `scores`, only those are computed besides the detector's own and the paper's."""
+    """Measures the accuracy on the inliers, and how well each score detects each set of outliers.
+
+    With `scores`, only those are computed besides the detector's default and the paper's.
+    """
     default_score, paper_score = detector.score, METHODS[detector.settings.method].paper_score
     names = list(dict.fromkeys([default_score, paper_score, *(scores or detector.scores)]))
     if detector.preprocessing:

@@ -16,6 +16,8 @@ CONVENTION = (
 
 
 class DetectionMetrics(NamedTuple):
+    """How well a score separates outliers from inliers. All three are fractions."""
+
     fpr95: float  # The share of inliers flagged when 95% of outliers are caught.
     auroc: float
     aupr: float
@@ -35,6 +37,7 @@ def roc(inlier_scores: Tensor, outlier_scores: Tensor) -> tuple[Array, Array]:
 
 
 def detection(inlier_scores: Tensor, outlier_scores: Tensor) -> DetectionMetrics:
+    """FPR95, AUROC and AUPR over all the given scores, which have shapes (n,) and (m,)."""
     truth, scores = _labels_and_scores(inlier_scores, outlier_scores)
     flagged, caught = roc(inlier_scores, outlier_scores)
     return DetectionMetrics(

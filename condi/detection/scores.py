@@ -1,4 +1,11 @@
-"""Out-of-distribution scores. A higher score means more likely an outlier."""
+"""Out-of-distribution scores. A higher score means more likely an outlier.
+
+Each maps n inputs to n scores. In the formulas, z is an input's features, and mean_c the mean
+feature of the training inliers of class c.
+
+"Wang et al. (2022)" is Wang, Zou, Lin, Ling, Pan, Yao and Mei, "Out-of-Distribution Detection via
+Conditional Kernel Independence Model", NeurIPS 2022.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -6,35 +13,45 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from condi.models import Classifier
 from condi.settings import Settings
 
-_CHUNK_ROWS = 8192  # At a time, against every class.
+_CHUNK_ROWS = 8192  # Fitting scores this many rows at a time, to bound its (rows, classes) arrays.
 
 
 @dataclass
 class Statistics:
-    """What the scores need of the training data, in float64, and the scores of features alone."""
+    """What the scores need to know of the training data, in float64.
 
-    class_means: Tensor
+    Its methods are the scores that depend on the features z, (n, feature_dim), and not on the
+    logits. The names of its fields are keys in the checkpoint.
+    """
+
+    class_means: Tensor  # (classes, feature_dim)
     whitening: Tensor  # Takes the covariance within classes to the identity.
     outlier_mean: Tensor | None
-    ceiling: float  # Where ReAct clips.
-    # For hood and for mahalanobis: the inliers' median, and how far above it their tail begins.
+    ceiling: float  # ReAct clips the features at this value.
+    # (2, 2), for `combined`. The rows are hood and mahalanobis. The columns are the median of the
+    # training inliers' scores, and the distance from there to their tail.
     usual: Tensor
 
     @classmethod
     def of(
         cls, inliers: Tensor, labels: Tensor, outliers: Tensor | None, percentile: float
     ) -> "Statistics":
+        """Computes the statistics from the features of the training data.
+
+        `inliers` is (n, feature_dim), `labels` (n,) and `outliers` (m, feature_dim). `percentile`
+        is where ReAct clips, from 0 to 100.
+        """
         z = inliers.double()
         _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
         means = z.new_zeros(len(counts), z.shape[1]).index_add_(0, classes, z) / counts[:, None]
         residuals = z - means[classes]
         variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(z))
-        # Units that no inlier ever excites have no variance.
+        # A unit that no inlier activates has no variance, so a small ridge avoids dividing by 0.
         whitening = axes / (variances + 1e-6 * variances.mean() + 1e-30).sqrt()
         outlier_mean = None if outliers is None else outliers.double().mean(0)
         ceiling = float(np.percentile(inliers.numpy(), percentile))
@@ -53,28 +70,83 @@ class Statistics:
         return Statistics(**moved)
 
     def norm(self, z: Tensor) -> Tensor:
-        """The authors' -max over c of |mean_c zᵀ|, whose outer product factorises."""
+        """`norm`: -max_c ‖mean_c zᵀ‖, which equals -‖z‖ · max_c ‖mean_c‖.
+
+        The score of Conditional-i, from Wang et al. (2022). The second form needs no outer product.
+        """
         score: Tensor = -z.norm(dim=1) * self.class_means.norm(dim=1).max()
         return score
 
     def hood(self, z: Tensor) -> Tensor:
+        """`hood`: -max_c |mean_c · z|.
+
+        The score of HOOD (its authors' code is jylins/hood), a baseline in Wang et al. (2022).
+        """
         return -(z @ self.class_means.T).abs().amax(1)
 
     def mahalanobis(self, z: Tensor) -> Tensor:
-        """The squared distance to the nearest class."""
+        """`mahalanobis`: min_c (z - mean_c)ᵀ S⁻¹ (z - mean_c), with S the covariance within
+        classes.
+
+        The squared Mahalanobis distance to the nearest class, a baseline in Wang et al. (2022).
+        """
         centre = self.class_means.mean(0)
         whitened, means = ((x - centre) @ self.whitening for x in (z, self.class_means))
         return (whitened - means[torch.cdist(whitened.detach(), means).argmin(1)]).square().sum(1)
 
     def outlier_distance(self, z: Tensor) -> Tensor:
+        """`outlier-distance`: -‖z - the mean feature of the training outliers‖.
+
+        This project's own score, from no paper. The HSIC losses draw the outliers' features
+        together, at a point that need not be the origin.
+        """
         assert self.outlier_mean is not None
         return -(z - self.outlier_mean).square().sum(1).sqrt()
 
     def combined(self, z: Tensor) -> Tensor:
-        """Training makes outliers' features small, which hood sees and mahalanobis misses. But an
-        input far from all the training data has large ones, which hood takes for an inlier's."""
+        """`combined`: the larger of (s - median) / (tail - median) for s = hood and s =
+        mahalanobis.
+
+        This project's own score, from no paper. The median and the tail are of the training
+        inliers' scores: the tail is the 95th percentile for hood, and the 99th for mahalanobis.
+
+        Training makes outliers' features small, which hood sees and mahalanobis misses. But an
+        input far from all the training data has large ones, which hood takes for an inlier's.
+        """
         both = torch.stack([self.hood(z), self.mahalanobis(z)], 1)
         return ((both - self.usual[:, 0]) / self.usual[:, 1]).amax(1)
+
+
+def softmax(logits: Tensor) -> Tensor:
+    """`softmax`: -max_c softmax(logits)_c.
+
+    The maximum softmax probability, which Wang et al. (2022) use for K-Base and Outlier Exposure.
+    """
+    return -logits.softmax(1).amax(1)
+
+
+def odin(logits: Tensor, temperature: float) -> Tensor:
+    """`odin`: -max_c softmax(logits / temperature)_c.
+
+    ODIN, a baseline in Wang et al. (2022). Its perturbation of the input is in `compute`.
+    """
+    return softmax(logits / temperature)
+
+
+def energy(logits: Tensor) -> Tensor:
+    """`energy`: -logsumexp(logits).
+
+    The energy score, a baseline in Wang et al. (2022).
+    """
+    return -logits.logsumexp(1)
+
+
+def react(z: Tensor, head: nn.Linear, ceiling: float) -> Tensor:
+    """`react`: -logsumexp(head(min(z, ceiling))).
+
+    ReAct with the energy score, a baseline in Wang et al. (2022).
+    """
+    return energy(head(z.clamp(max=ceiling).to(head.weight.dtype)).double())
 
 
 @torch.no_grad()
@@ -85,23 +157,21 @@ def compute(
     inputs: Tensor,
     names: Collection[str],
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Returns the logits, the features, and the named scores.
+    """Returns a batch's logits (n, num_classes), features (n, feature_dim) and named scores (n,).
 
-    One pass gives every score. ODIN and Mahalanobis each take two more if they have a step.
+    One forward pass gives every score. With an epsilon above 0, ODIN and Mahalanobis each take a
+    backward and another forward pass, to score the perturbed input x - epsilon · sign(d score /
+    dx).
     """
-
-    def react(logits: Tensor, z: Tensor) -> Tensor:
-        clipped: Tensor = model.head(z.clamp(max=statistics.ceiling).to(model.head.weight.dtype))
-        return -clipped.double().logsumexp(1)
 
     formulas: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "norm": lambda _, z: statistics.norm(z),
         "hood": lambda _, z: statistics.hood(z),
-        "softmax": lambda logits, _: -logits.softmax(1).amax(1),
-        "odin": lambda logits, _: -(logits / settings.odin_temperature).softmax(1).amax(1),
+        "softmax": lambda logits, _: softmax(logits),
+        "odin": lambda logits, _: odin(logits, settings.odin_temperature),
         "mahalanobis": lambda _, z: statistics.mahalanobis(z),
-        "energy": lambda logits, _: -logits.logsumexp(1),
-        "react": react,
+        "energy": lambda logits, _: energy(logits),
+        "react": lambda _, z: react(z, model.head, statistics.ceiling),
         "outlier-distance": lambda _, z: statistics.outlier_distance(z),
         "combined": lambda _, z: statistics.combined(z),
     }
@@ -109,10 +179,11 @@ def compute(
     embedded = model.embed(inputs)
 
     def outputs(x: Tensor) -> list[Tensor]:
-        return [part.double() for part in model.from_embedded(x)]  # Or confident rows would tie.
+        # In float32 the softmax of confident rows would round to 1, and their scores would tie.
+        return [part.double() for part in model.from_embedded(x)]
 
     def perturbed(name: str) -> list[Tensor]:
-        """After a step on the input that lowers the score."""
+        """The logits and features after the input is perturbed so as to lower the score."""
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         with torch.inference_mode(False), torch.enable_grad(), torch.backends.cudnn.flags(False):
             x = embedded.clone().requires_grad_()

@@ -17,7 +17,7 @@ from condi.detection.evaluation import Evaluation
 from condi.reporting import tables
 
 _STYLE: Any = {
-    "svg.fonttype": "none",  # The browser draws the names, in any script.
+    "svg.fonttype": "none",  # The browser draws the text, so names in any alphabet show.
     "svg.hashsalt": "condi",
     "text.parse_math": False,
     "text.usetex": False,
@@ -29,6 +29,7 @@ _INLIER_COLOUR = "0.55"
 
 
 def _panels(count: int, height: float = 2.3) -> tuple[Figure, list[Any]]:
+    """A figure with `count` axes, three to a row."""
     rows = -(-count // 3)
     figure = Figure((9.6, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, 3, place + 1) for place in range(count)]
@@ -103,7 +104,11 @@ def _data_url(figure: Figure) -> str:
 
 
 def render(runs: Sequence[Evaluation]) -> str:
-    """Each one's results must also have its "run" and its "history"."""
+    """Returns the HTML page for one run or several.
+
+    Besides what `evaluate` puts there, each one's results must have "run", its folder, and
+    "history", its training curves.
+    """
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         sections = [

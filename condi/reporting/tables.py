@@ -1,4 +1,4 @@
-"""Tables of what evaluation.py found, for the terminal and the report."""
+"""Tables of an evaluation's results, for the terminal and the report."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,13 +16,15 @@ METRIC_HEADINGS = [metric.upper() for metric in DetectionMetrics._fields]
 
 
 class Table(NamedTuple):
+    """A table of formatted cells. Each row has its text columns first, and then its numbers."""
+
     title: str
-    text_columns: list[str]  # The headings of the columns of words, and then of those of numbers.
-    number_columns: list[str]
+    text_columns: list[str]  # The headings of the left-aligned columns.
+    number_columns: list[str]  # The headings of the right-aligned columns.
     rows: list[list[str]]
 
     def for_terminal(self) -> rich.table.Table:
-        """Without its title. Print it on `console`."""
+        """Returns a rich table without the title, to be printed on `console()`."""
         shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for heading in self.text_columns:
             shown.add_column(heading, overflow="fold")
@@ -34,19 +36,21 @@ class Table(NamedTuple):
 
 
 def console() -> Console:
-    """One on which names stay text, whatever markup they look like."""
+    """A console that prints the user's names as they are, even if they look like markup."""
     return Console(highlight=False, markup=False, emoji=False)
 
 
 def percent(values: Iterable[float | None]) -> str:
-    """The mean, and the standard deviation if there are several."""
+    """Formats fractions as their mean in percent, and their standard deviation if several."""
     known = [100 * value for value in values if value is not None]
     spread = f" ± {stdev(known):.2f}" if known[1:] else ""
     return f"{fmean(known):.2f}{spread}" if known else "-"
 
 
 def metric_cells(runs: Sequence[Results], score: str, outliers: str = MEAN) -> list[str]:
-    """The cells under METRIC_HEADINGS."""
+    """The cells under METRIC_HEADINGS for one score and one set of outliers, averaged over the
+    runs.
+    """
     found = [run["metrics"][score][outliers] for run in runs]
     return [percent(each[metric] for each in found) for metric in DetectionMetrics._fields]
 
@@ -56,13 +60,14 @@ def _main_scores(run: Results) -> list[str]:
 
 
 def _with_roles(run: Results, score: str) -> str:
+    """The score's name, marked if it is the run's default or the paper's."""
     roles = {"default": run["score"], "paper's": run["paper_score"]}
     marks = [role for role, name in roles.items() if name == score]
     return f"{score} ({', '.join(marks)})" if marks else score
 
 
 def of_run(run: Results) -> list[Table]:
-    """Its own score and the paper's on each set, and then every score."""
+    """One run's tables: its default score and the paper's on each set, then every score's mean."""
     titles = [*run["outliers"], MEAN] if len(run["outliers"]) > 1 else list(run["outliers"])
     found = []
     for score in _main_scores(run):
@@ -75,6 +80,7 @@ def of_run(run: Results) -> list[Table]:
 
 
 def diagnostic(run: Results) -> Table:
+    """For each set of outliers, the fraction that is flagged and its HSIC with the inliers."""
     rows = []
     for name, each in run["outliers"].items():
         hsic = each["hsic"]
@@ -86,7 +92,10 @@ def diagnostic(run: Results) -> Table:
 
 
 def comparison(runs: Sequence[Results]) -> Table:
-    """Runs that differ only in their seeds are averaged."""
+    """Compares runs in one table. Those that differ only in their seeds are averaged.
+
+    Groups with the same method are told apart by the settings in which they differ.
+    """
     groups = defaultdict(list)
     for run in runs:
         settings = [item for item in run["settings"].items() if item[0] != "seed"]

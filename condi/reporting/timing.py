@@ -47,11 +47,13 @@ def ratio(slow: Sequence[float], fast: Sequence[float]) -> float:
 
 
 def value_and_gradient(loss: Callable[[Tensor], Tensor], q: Tensor) -> tuple[Tensor, Tensor]:
+    """Runs a forward and a backward pass, and returns the loss and its gradient for q."""
     value = loss(q)
     return value.detach(), torch.autograd.grad(value, q)[0]
 
 
 def compare(q: Tensor, bank: Tensor, sigma: float, rounds: int) -> Timings:
+    """Times the fused loss and the paper's on q, (n, d), and a bank, (classes, n, d)."""
     q = q.detach().requires_grad_()
     losses = (
         partial(conditional_hsic, bank=bank, kernel=Gaussian(sigma)),

@@ -1,4 +1,4 @@
-"""The batches of a run. Each is a function of the seed and its step, so a run can resume."""
+"""The batches of a run. Each depends only on the seed and its step, so a run can resume exactly."""
 
 import math
 import sys
@@ -20,13 +20,19 @@ Transform = Callable[[Tensor], Tensor]
 
 
 class Batch(NamedTuple):
-    inputs: Tensor  # One process's share of the inliers, then of the outliers.
-    labels: Tensor
+    """The part of a step's batch that one process loads."""
+
+    inputs: Tensor  # The inliers, followed by the outliers.
+    labels: Tensor  # One for each inlier, so its length tells where the outliers begin.
 
 
 class Batches(Dataset[Batch | InputError]):
-    """The inliers are cut into batches of nearly equal size, so none is tiny and no row is dropped.
-    The outliers go round by themselves. One seed gives every method the same inliers."""
+    """A data set whose item number i is this process's Batch for step i.
+
+    Each epoch cuts the shuffled inliers into batches of nearly equal size, so none is tiny and no
+    row is dropped. The outliers are cycled through independently of the epochs, and shuffled for
+    each cycle. With one seed, every method sees the same batches of inliers.
+    """
 
     def __init__(
         self,
@@ -52,10 +58,12 @@ class Batches(Dataset[Batch | InputError]):
     def __getitem__(self, step: int) -> Batch | InputError:
         try:
             return self._batch(step)
-        except InputError as error:  # Raised in a worker, it would come wrapped in a traceback.
+        except InputError as error:
+            # DataLoader would put a worker's traceback in the message, so `starting_at` raises it.
             return error
 
     def starting_at(self, step: int, workers: int) -> Iterator[Batch]:
+        """Yields the batches from `step` to the end of the run, loaded by `workers` processes."""
         # Forked workers share memory-mapped data. Spawned ones would each be sent a copy.
         context = "fork" if workers and sys.platform == "linux" else None
         steps = range(step, len(self))
@@ -91,5 +99,6 @@ class Batches(Dataset[Batch | InputError]):
     def _fetch_shard(
         self, data: Data, rows: Sequence[int] | NDArray[np.int64]
     ) -> tuple[Tensor, Tensor | None]:
+        """Loads and augments this process's part of the rows."""
         inputs, labels = fetch(data, np.array_split(np.asarray(rows), self._world_size)[self._rank])
         return self._augment(inputs) if self._augment else inputs, labels

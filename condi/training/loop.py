@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: it holds inliers out, runs the steps, saves, and fits the detector."""
 
 import os
 import time
@@ -21,8 +21,9 @@ from condi.settings import Settings
 from condi.training.batches import Batches, Transform
 from condi.training.trainer import Trainer, choose_device, rank_and_world_size
 
-CHECKPOINT_SECONDS = 300  # Besides one at the end of each epoch.
-_MAX_INLIERS, _MAX_OUTLIERS = 200_000, 10_000  # For the scores' statistics.
+CHECKPOINT_SECONDS = 300  # A checkpoint is written this often, and at the end of each epoch.
+# The scores' statistics are computed from at most this many rows.
+_MAX_INLIERS, _MAX_OUTLIERS = 200_000, 10_000
 
 
 def train(
@@ -41,19 +42,50 @@ def train(
     progress: bool = True,
     source: dict[str, Any] | None = None,
 ) -> Detector:
-    """Trains the model in place, and returns its fitted detector.
+    """Trains a model of your own in place, and returns its fitted detector.
+
+    It uses DistributedDataParallel if a process group is initialised.
 
     Args:
-        inliers: A Dataset of (input, label), with labels from 0 on.
-        outliers: A Dataset or a tensor of inputs. Labels are ignored.
-        out: A folder for the checkpoint.
-        augment: Changes a batch of training inputs, inliers and outliers alike.
-        distort: Makes outliers from a batch of inliers, for "conditional-i-generative".
-        source: Plain values that describe the data, to be kept in the checkpoint.
+        model: The classifier. It is moved to `device`.
+        inliers: A Dataset of (input, label), with integer labels from 0 to num_classes - 1. The
+            fraction `settings.holdout` is kept out of training to set the threshold.
+        outliers: A Dataset of inputs, or a tensor of shape (m, ...). Each has the shape of an
+            inlier, and labels are ignored. "k-base" and "conditional-i-generative" need none.
+        settings: The method, the schedule and the score.
+        out: A folder for the checkpoint. By default nothing is written.
+        resume: Go on from the checkpoint in `out`, if there is one. The result is that of an
+            unbroken run if the data draws random numbers only from torch's generator.
+        overwrite: Replace a run that is in `out` already.
+        augment: Maps a batch of training inputs, (n, ...), to an augmented one. It is applied to
+            inliers and outliers alike.
+        distort: Maps a batch of inliers to outliers of the same shape. Only
+            "conditional-i-generative" uses it, and that method needs it.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        workers: The number of processes that load batches. With 0, this process does.
+        progress: Whether to show the progress of training on standard error.
+        source: For `train_files`: the paths, fingerprints, classes and preprocessing of the data,
+            as plain values. They are kept in the checkpoint, and `load` rebuilds the model from
+            them.
+
+    Raises:
+        InputError: If the data, the settings or the folder cannot be used.
+        FloatingPointError: If training diverges. The last good checkpoint is kept.
+
+    Example:
+        >>> import condi, torch
+        >>> inliers = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+        >>> outliers = torch.randn(64, 4) + 5
+        >>> model = condi.Classifier(torch.nn.Linear(4, 8), feature_dim=8, num_classes=2)
+        >>> settings = condi.Settings(epochs=2)
+        >>> detector = condi.train(model, inliers, outliers, settings, progress=False)
+        >>> detector.predict(outliers).shape
+        torch.Size([64])
     """
     generative = settings.method == "conditional-i-generative"
     _check_data(inliers, outliers, settings, distort)
-    targets = getattr(inliers, "targets", ())  # As torchvision's data sets have them.
+    # A data set that lists its labels, as torchvision's do, keeps a row of each class to train on.
+    targets = getattr(inliers, "targets", ())
     rows, held_rows = hold_out(
         targets if len(targets) == len(inliers) else [0] * len(inliers), settings
     )
@@ -134,7 +166,7 @@ def _train_steps(
     bar: ProgressBar,
     workers: int,
 ) -> Iterator[None]:
-    """Trains, keeps `state` current, and yields when a checkpoint is due."""
+    """Runs the remaining steps, keeps `state` current, and yields whenever a checkpoint is due."""
     trainer.model.train()
     due, sums = 0.0, state["sums"]
     for batch in batches.starting_at(state["step"], workers):
@@ -148,6 +180,7 @@ def _train_steps(
                 record["held_out_accuracy"] = _accuracy(trainer.model, held_out)
             state["history"].append(record)
             bar.epoch(len(state["history"]), trainer.settings.epochs, record)
+        # The sums are empty exactly when an epoch has just ended.
         if not sums or time.monotonic() > due:
             yield
             due = time.monotonic() + CHECKPOINT_SECONDS
@@ -160,6 +193,7 @@ def _accuracy(model: Classifier, data: Data) -> float:
 
 
 def _subsample(data: Data, max_rows: int) -> Data:
+    """At most `max_rows` rows of the data. They are chosen at random, but the same in every run."""
     return (
         data
         if len(data) <= max_rows
@@ -185,6 +219,7 @@ def _check_data(
 
 
 def _check_resumable(run: Run, stored: Checkpoint, state: Checkpoint) -> None:
+    """Raises an InputError unless the settings and the data are those of the stored run."""
     for name, value in state["settings"].items():
         if (old := getattr(Settings(**stored["settings"]), name)) != value:
             raise InputError(

@@ -19,13 +19,13 @@ from hsic_kernels import gather_rows
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
+    """This process's rank and the number of processes, or (0, 1) without a process group."""
     distributed = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """By default a GPU if there is one."""
+    """Checks that the named device exists. With no name, it takes a GPU if there is one."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
@@ -37,6 +37,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def _precision(settings: Settings, device: torch.device) -> torch.dtype:
+    """The type of the forward pass: the one in the settings, or else 16 bits on a GPU only."""
     if settings.precision:
         dtype: torch.dtype = getattr(torch, settings.precision)
         return dtype
@@ -46,6 +47,8 @@ def _precision(settings: Settings, device: torch.device) -> torch.dtype:
 
 
 class Trainer:
+    """Holds the model, the method's loss and the optimiser, and updates them a batch at a time."""
+
     def __init__(
         self, model: Classifier, settings: Settings, steps_per_epoch: int, device: torch.device
     ) -> None:
@@ -70,7 +73,11 @@ class Trainer:
         self._ddp_model: nn.Module = DistributedDataParallel(model) if world_size > 1 else model
 
     def step(self, step: int, batch: Batch) -> dict[str, float]:
-        """Returns figures for the training curves."""
+        """Trains on the batch of step number `step`, and returns the values for the training
+        curves.
+
+        The learning rate, the loss's weight and the dropout masks all follow from that number.
+        """
         settings, epochs_done = self.settings, step / self.steps_per_epoch
         seed_torch(DROPOUT, settings.seed, step, self.rank, device=self.device)
         inliers, labels, outliers = self._forward(batch)
@@ -97,7 +104,10 @@ class Trainer:
         return dict(zip(logged, values, strict=True))
 
     def _forward(self, batch: Batch) -> tuple[Outputs, Tensor, Outputs | None]:
-        """The outputs of all processes. Each then takes the same loss, whatever its share."""
+        """Returns the inliers' outputs, their labels and the outliers' outputs, of all processes.
+
+        Every process then computes the same loss on the whole batch, whichever rows it loaded.
+        """
         classes, rows = self.model.head.out_features, len(batch.labels)
         if len(outside := batch.labels[(batch.labels < 0) | (batch.labels >= classes)]):
             raise InputError(f"labels must be from 0 to {classes - 1}, got {int(outside[0])}")
@@ -113,7 +123,10 @@ class Trainer:
         return gathered(joined[:rows]), labels, gathered(joined[rows:]) if self.term else None
 
     def check_finite(self) -> None:
-        """The last update may have been the one to overflow."""
+        """Raises a FloatingPointError if a weight is not finite, or a buffer holds NaN.
+
+        A step checks its loss before the update, so it cannot tell if that update overflowed.
+        """
         tensors = *self.model.parameters(), *self.model.buffers()
         if any(x.isnan().any() for x in tensors) or any(
             p.isinf().any() for p in self.model.parameters()
@@ -121,11 +134,12 @@ class Trainer:
             raise FloatingPointError("the model's weights stopped being finite")
 
     def broadcast_buffers(self) -> None:
-        """Gives every process the first one's batch statistics."""
+        """Copies the first process's buffers, such as batch norm's statistics, to the others."""
         for buffer in self.model.buffers() if self._ddp_model is not self.model else ():
             dist.broadcast(buffer, 0)
 
     def _parts(self) -> dict[str, Any]:
+        """The objects whose state is saved, by their keys in the checkpoint."""
         parts = {
             "model": self.model,
             "term": self.term,
@@ -139,5 +153,5 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
-            if state[name]:  # A scaler that was not in use has none.
+            if state[name]:  # A gradient scaler that was disabled has saved an empty state.
                 part.load_state_dict(state[name])
