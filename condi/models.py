@@ -212,8 +212,7 @@ def resnet18(num_classes: int) -> Classifier:
 
 
 def build(name: str, kind: str, size: int, num_classes: int) -> Classifier:
-    """Builds the model called `name`, or raises an InputError if it does not suit the `kind` of
-    data.
+    """Builds the model called `name`, which must suit the `kind` of data.
 
     `size` is the number of input features, or of token ids. The image models ignore it.
     """

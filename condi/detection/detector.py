@@ -41,9 +41,7 @@ class Classification(NamedTuple):
 
 
 def batches_of(inputs: Data) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yields (inputs, labels or None) from a DataLoader, an iterator of batches, a Dataset or a
-    tensor.
-    """
+    """Yields (inputs, labels or None) from a DataLoader, an iterator, a Dataset or a tensor."""
     if isinstance(inputs, DataLoader | Iterator):
         return map(inputs_and_labels, inputs)
     if isinstance(inputs, Tensor):
@@ -57,10 +55,9 @@ def batches_of(inputs: Data) -> Iterator[tuple[Tensor, Tensor | None]]:
 
 @contextmanager
 def eval_mode(model: Classifier) -> Iterator[torch.device]:
-    """Runs the block in evaluation mode, without gradients or autocast, and yields the model's
-    device.
+    """Runs the block in evaluation mode, without gradients or autocast.
 
-    Afterwards each module is back in the mode that it had.
+    It yields the model's device. Afterwards each module is back in the mode that it had.
     """
     modes = {module: module.training for module in model.modules()}
     device = model.head.weight.device
@@ -111,8 +108,7 @@ class Detector:
     def fit(
         self, inliers: Data, outliers: Data | None = None, held_out: Data | None = None
     ) -> "Detector":
-        """Computes the statistics that the scores need, such as class means. The model is
-        unchanged.
+        """Computes the statistics that the scores need, such as the class means.
 
         Args:
             inliers: The training data, as a Dataset or a DataLoader of (input, label). As in
@@ -341,9 +337,7 @@ class Detector:
         self.statistics, self.held_out = Statistics(**state["statistics"]), state["held_out"]
 
     def _check(self, names: Sequence[str]) -> Sequence[str]:
-        """Returns the names, or raises an InputError if the detector cannot give one of these
-        scores.
-        """
+        """Returns the names, or raises an InputError for a score that it cannot give."""
         if self.statistics is None:
             raise InputError("call fit first")
         for name in names:

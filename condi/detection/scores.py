@@ -85,8 +85,7 @@ class Statistics:
         return -(z @ self.class_means.T).abs().amax(1)
 
     def mahalanobis(self, z: Tensor) -> Tensor:
-        """`mahalanobis`: min_c (z - mean_c)ᵀ S⁻¹ (z - mean_c), with S the covariance within
-        classes.
+        """`mahalanobis`: min_c (z - mean_c)ᵀ S⁻¹ (z - mean_c), for the within-class covariance S.
 
         The squared Mahalanobis distance to the nearest class, a baseline in Wang et al. (2022).
         """
@@ -104,8 +103,7 @@ class Statistics:
         return -(z - self.outlier_mean).square().sum(1).sqrt()
 
     def combined(self, z: Tensor) -> Tensor:
-        """`combined`: the larger of (s - median) / (tail - median) for s = hood and s =
-        mahalanobis.
+        """`combined`: the maximum over s in (hood, mahalanobis) of (s - median) / (tail - median).
 
         This project's own score, from no paper. The median and the tail are of the training
         inliers' scores: the tail is the 95th percentile for hood, and the 99th for mahalanobis.

@@ -48,9 +48,7 @@ def percent(values: Iterable[float | None]) -> str:
 
 
 def metric_cells(runs: Sequence[Results], score: str, outliers: str = MEAN) -> list[str]:
-    """The cells under METRIC_HEADINGS for one score and one set of outliers, averaged over the
-    runs.
-    """
+    """The cells under METRIC_HEADINGS for one score and one set of outliers, over all the runs."""
     found = [run["metrics"][score][outliers] for run in runs]
     return [percent(each[metric] for each in found) for metric in DetectionMetrics._fields]
 

@@ -73,10 +73,9 @@ class Trainer:
         self._ddp_model: nn.Module = DistributedDataParallel(model) if world_size > 1 else model
 
     def step(self, step: int, batch: Batch) -> dict[str, float]:
-        """Trains on the batch of step number `step`, and returns the values for the training
-        curves.
+        """Trains on one batch, and returns the values for the training curves.
 
-        The learning rate, the loss's weight and the dropout masks all follow from that number.
+        The learning rate, the loss's weight and the dropout masks follow from the number `step`.
         """
         settings, epochs_done = self.settings, step / self.steps_per_epoch
         seed_torch(DROPOUT, settings.seed, step, self.rank, device=self.device)
