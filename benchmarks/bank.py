@@ -60,7 +60,7 @@ class Step:
     def use(self, kernel: Kernel, classes_per_step: int | None = None) -> None:
         self.criterion.keep_sum = False
         self.criterion.kernel, self.criterion.classes_per_step = kernel, classes_per_step
-        self.criterion.keep_sum = classes_per_step is None
+        self.criterion.keep_sum = None if classes_per_step is None else False
 
 
 if __name__ == "__main__":

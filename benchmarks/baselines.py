@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import condi.reporting.paper
-from hsic_kernels import IMQ, Gaussian, Kernel, Linear, median
+from hsic_kernels import IMQ, Gaussian, Kernel, Linear
+from hsic_kernels.core import bandwidth
 
 
 def _distances(x: Tensor, factor: float = 1, plus: float = 0) -> Tensor:
@@ -27,10 +28,10 @@ def _gram(x: Tensor, kernel: Kernel) -> Tensor:
         return x @ x.mT
     if kernel.sigma is None:
         distances = _distances(x)
-        sample = distances if x.shape[1] <= median.MOST_ROWS else _distances(median.sample(x))
+        sample = distances if x.shape[1] <= bandwidth.MOST_ROWS else _distances(bandwidth.sample(x))
         if isinstance(kernel, IMQ):
-            return (1 + distances / _median(sample)).rsqrt()
-        return (distances * (-0.5 / _median(sample))).exp()
+            return (1 + distances / _bandwidth.sample)).rsqrt()
+        return (distances * (-0.5 / _bandwidth.sample))).exp()
     if isinstance(kernel, IMQ):
         return _distances(x, kernel.sigma**-2, 1).rsqrt()
     return _distances(x, -0.5 / kernel.sigma**2).exp()

@@ -4,6 +4,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from condi.data.class_sampling import ORDERS
@@ -13,15 +14,34 @@ from hsic_kernels import GramBank, Kernel, gather_rows
 class ConditionalILoss(GramBank):
     """The mean over classes c of HSIC(outlier features, queue[c]), unweighted.
 
+    It is the regulariser of Conditional-i (Wang et al., "Out-of-Distribution Detection via
+    Conditional Kernel Independence Model", NeurIPS 2022). Each queue holds recent inlier features.
+
     Args:
+        num_classes: The number of inlier classes, each with a queue.
+        feature_dim: The width of the features.
+        queue_size: The number of rows in each queue.
+        kernel: The kernel for both outliers and inliers.
         classes_per_step: Takes the mean over that many classes at each call, as the paper does. By
-            default it is over all of them, which is exact and costs about as much as one.
+            default it is over all of them, which is exact. With many classes, the bank then keeps
+            their sum, and this costs about as much as one.
         order: How those are chosen: "random" or "in_turn".
+        ignore_index: `enqueue` skips the rows with this label, as cross-entropy does.
         seed: Of that choice, and of the noise that the queues start as. By default they follow
             torch.manual_seed.
         global_batch: Under torch.distributed, the outliers of all processes are joined first. By
             default they are if the bank is `shared`.
-        options: `shared`, `process_group` and `backend`, as for GramBank.
+        options: `keep_sum`, `shared`, `process_group` and `backend`, as for GramBank.
+
+    Example:
+        >>> from hsic_kernels import Gaussian
+        >>> criterion = ConditionalILoss(10, 32, 64, Gaussian(5.0))
+        >>> outliers = torch.randn(64, 32, requires_grad=True)
+        >>> loss = criterion(outliers)
+        >>> criterion.enqueue(torch.randn(48, 32), torch.randint(10, (48,)))
+        >>> loss.backward()
+        >>> outliers.grad.shape
+        torch.Size([64, 32])
     """
 
     draws: Tensor  # The seed of the choice of classes, and how many choices have been made.
@@ -35,6 +55,7 @@ class ConditionalILoss(GramBank):
         classes_per_step: int | None = None,
         *,
         order: str = "random",
+        ignore_index: int = -100,
         seed: int | None = None,
         global_batch: bool | None = None,
         **options: Any,
@@ -48,7 +69,9 @@ class ConditionalILoss(GramBank):
                 f"classes_per_step must be at least 1 and at most num_classes = {num_classes}, "
                 f"got {classes_per_step}"
             )
-        options |= {"keep_sum": classes_per_step in (None, num_classes), "seed": seed}
+        if classes_per_step not in (None, num_classes):
+            options["keep_sum"] = False  # Sampled classes are computed afresh.
+        options |= {"ignore_index": ignore_index, "seed": seed}
         super().__init__(num_classes, feature_dim, queue_size, kernel, **options)
         self.classes_per_step, self.order = classes_per_step, order
         self.global_batch = self.shared if global_batch is None else global_batch
@@ -65,7 +88,7 @@ class ConditionalILoss(GramBank):
         self.check_features("outlier_features", outlier_features)
         self.synchronize()
         q = outlier_features
-        if self.global_batch:
+        if self.global_batch and dist.is_available() and dist.is_initialized():
             q = gather_rows(q, self.process_group)
         rows, (_, size, width) = q.shape[0], self.queue.shape
         if rows < 2:

@@ -5,11 +5,11 @@ from hsic_kernels.backends import describe_backend
 from hsic_kernels.bank import GramBank
 from hsic_kernels.distributed import gather_rows
 from hsic_kernels.functional import cka, conditional_hsic, gram, hsic
-from hsic_kernels.independence import independence_test
 from hsic_kernels.kernels import IMQ, Gaussian, Kernel, Linear
 from hsic_kernels.modules import HSICLoss, KernelModule
-from hsic_kernels.pairwise import pairwise_cka
-from hsic_kernels.streaming import StreamingCKA
+from hsic_kernels.similarity.pairwise import pairwise_cka
+from hsic_kernels.similarity.streaming import StreamingCKA
+from hsic_kernels.stats.independence import independence_test
 
 __version__ = "0.2.0"
 

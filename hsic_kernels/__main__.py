@@ -11,7 +11,7 @@ from torch import Tensor
 import hsic_kernels
 from hsic_kernels import IMQ, Gaussian, GramBank, Kernel, Linear, reference
 from hsic_kernels.backends import BACKENDS, choose
-from hsic_kernels.backends.cuda import CudaBackend
+from hsic_kernels.backends.native.cuda import CudaBackend
 
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
 
@@ -28,7 +28,7 @@ def errors(backend: str, device: torch.device) -> tuple[float, float]:
         return result.detach(), torch.cat([g.flatten() for g in torch.autograd.grad(total, leaves)])
 
     def through_a_bank(q: Tensor, kernel: Kernel) -> Tensor:
-        queues = GramBank(2, 20, 8, kernel, seed=0, backend=backend).to(device)
+        queues = GramBank(2, 20, 8, kernel, keep_sum=True, seed=0, backend=backend).to(device)
         queues.enqueue(bank[0, :20].to(device), torch.arange(20, device=device) // 10)
         return queues.hsic(q)
 

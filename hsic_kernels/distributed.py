@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hsic_kernels import checks
+from hsic_kernels.core import checks
 
 if TYPE_CHECKING:  # A build without torch.distributed has no such class.
     from torch.distributed import ProcessGroup
@@ -29,8 +29,8 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(incoming, ctx.group), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(grad_output, ctx.group), None
 
 
 def gather_rows(x: Tensor, process_group: Group = None) -> Tensor:
@@ -38,8 +38,16 @@ def gather_rows(x: Tensor, process_group: Group = None) -> Tensor:
 
     The shares may be unequal, or empty. Each process gets the sum of all processes' gradients for
     its own rows, so that DistributedDataParallel gives the gradient of the mean of their losses.
+
+    Args:
+        x: This process's rows. The processes' tensors may differ only in n.
+        process_group: The processes that take part. By default, all.
+
+    Example:
+        >>> gather_rows(torch.zeros(4, 2)).shape  # With one process, x itself.
+        torch.Size([4, 2])
     """
-    checks.as_batch("x", x)
+    checks.check_features("x", x)
     if processes(process_group) == 1:
         return x
     axis, rank = max(x.dim() - 2, 0), dist.get_rank(process_group)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hsic_kernels import checks
+from hsic_kernels.core import checks
 from hsic_kernels.functional import hsic
 from hsic_kernels.kernels import Gaussian, Kernel, Linear
 
@@ -64,18 +64,54 @@ class _HSIC(nn.Module):
 
 
 class RbfHSIC(_HSIC):
-    """Gaussian HSIC of two (n, ...) tensors, as a scalar."""
+    """Gaussian HSIC of two (n, ...) tensors, as a scalar.
+
+    Args:
+        sigma_x: A number, a tensor, or None for the median rule.
+        sigma_y: The same for the second input. By default it is `sigma_x`.
+        algorithm: "biased" or "unbiased".
+        reduction: Ignored, as in the original.
+
+    Example:
+        >>> import torch
+        >>> RbfHSIC(5.0)(torch.randn(16, 3, 4), torch.randn(16, 2)).shape
+        torch.Size([])
+    """
 
 
 class LinearHSIC(_HSIC):
-    """Linear HSIC of two (n, ...) tensors, as a scalar. The bandwidths are ignored."""
+    """Linear HSIC of two (n, ...) tensors, as a scalar.
+
+    Args:
+        sigma_x: Ignored.
+        sigma_y: Ignored.
+        algorithm: "biased" or "unbiased".
+        reduction: Ignored, as in the original.
+
+    Example:
+        >>> import torch
+        >>> LinearHSIC()(torch.randn(16, 3, 4), torch.randn(16, 2)).shape
+        torch.Size([])
+    """
 
     def _choose(self, sigma: Bandwidth) -> Kernel:
         return Linear()
 
 
 class RbfHSICB(_HSIC):
-    """Gaussian HSIC of each entry of two (batch, n, d) tensors, as (batch,)."""
+    """Gaussian HSIC of each entry of two (batch, n, d) tensors, as (batch,).
+
+    Args:
+        sigma_x: A number, a tensor, or None for the median rule.
+        sigma_y: The same for the second input. By default it is `sigma_x`.
+        algorithm: "biased" or "unbiased".
+        reduction: Ignored, as in the original.
+
+    Example:
+        >>> import torch
+        >>> RbfHSICB(5.0)(torch.randn(10, 16, 4), torch.randn(10, 16, 4)).shape
+        torch.Size([10])
+    """
 
     def _rows(self, argument: str, x: Tensor) -> Tensor:
         checks.check_tensor(argument, x)

@@ -1,12 +1,11 @@
 """The public functions."""
 
-import torch
 from torch import Tensor
 
-from hsic_kernels import backends, checks, direct, routes
-from hsic_kernels.estimators import alignment
+from hsic_kernels.core.checks import kernel_spec
+from hsic_kernels.core.spec import Inputs, Mode, Spec
+from hsic_kernels.engine.autograd import evaluate
 from hsic_kernels.kernels import Gaussian, Kernel, Linear
-from hsic_kernels.problem import result_type, with_float64
 
 
 def hsic(
@@ -20,21 +19,28 @@ def hsic(
 ) -> Tensor:
     """The Hilbert-Schmidt independence criterion between the rows of x and the rows of y.
 
+    It is tr(KHLH) / (n - 1)², for the Gram matrices K and L and with H = I - 11ᵀ/n.
+
     Args:
-        x, y: (n,), (n, d) or (batch, n, d). Batches broadcast, and the widths may differ.
+        x: (n,), (n, d) or (batch, n, d), of any real type and with any strides.
+        y: The same, with the same n. Its width may differ, and batches broadcast.
         kernel: The kernel for x, and for y unless `kernel_y` is given.
-        unbiased: Song et al.'s (2012) estimator, which can be negative, in place of
-            tr(KHLH) / (n - 1)².
+        kernel_y: The kernel for y.
+        unbiased: Takes the estimator of Song et al. (2012), which can be negative and needs n >= 4.
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
         A scalar, or (batch,). float64 if either input is, and float32 otherwise.
+
+    Example:
+        >>> import torch
+        >>> x = torch.linspace(-1, 1, 100, requires_grad=True)
+        >>> loss = hsic(x, x.square())
+        >>> loss.backward()
+        >>> round(loss.item(), 3), x.grad.shape
+        (0.041, torch.Size([100]))
     """
-    second = kernel if kernel_y is None else kernel_y
-    if (value := direct.hsic(x, y, kernel, second, unbiased, False, backend)) is not None:
-        return value
-    value = _paired(x, y, kernel, kernel_y, unbiased, False, backend)
-    return _result(value, x.device, batched=x.dim() == 3 or y.dim() == 3)
+    return _of_pair("paired", x, y, kernel, kernel_y, unbiased, backend)
 
 
 def cka(
@@ -48,39 +54,26 @@ def cka(
 ) -> Tensor:
     """Centred kernel alignment: hsic(x, y) / sqrt(hsic(x, x) hsic(y, y)), from one pass.
 
-    The arguments and the result's shape and type are those of `hsic`. A constant input gives 0
-    and a zero gradient.
+    A constant input gives 0 and a zero gradient.
+
+    Args:
+        x: (n,), (n, d) or (batch, n, d), of any real type and with any strides.
+        y: The same, with the same n. Its width may differ, and batches broadcast.
+        kernel: The kernel for x, and for y unless `kernel_y` is given.
+        kernel_y: The kernel for y.
+        unbiased: Takes the unbiased estimator for all three terms. Prefer it if d is more than n.
+        backend: "auto", "cpp", "triton", "cuda" or "torch".
+
+    Returns:
+        A scalar, or (batch,). float64 if either input is, and float32 otherwise.
+
+    Example:
+        >>> import torch
+        >>> x = torch.randn(100, 8)
+        >>> cka(x, 3 * x.flip(1) + 1)
+        tensor(1.)
     """
-    value = alignment(*_paired(x, y, kernel, kernel_y, unbiased, True, backend).unbind(1))
-    return _result(value.to(result_type(x, y)), x.device, batched=x.dim() == 3 or y.dim() == 3)
-
-
-def _paired(
-    x: Tensor,
-    y: Tensor,
-    kernel: Kernel,
-    kernel_y: Kernel | None,
-    unbiased: bool,
-    squares: bool,
-    backend: str,
-) -> Tensor:
-    xs, ys = checks.as_batch("x", x), checks.as_batch("y", y)
-    checks.check_pair(("x", "y"), xs, ys, unbiased)
-    if xs.shape[0] != ys.shape[0] and xs.shape[0] != 1 and ys.shape[0] != 1:
-        raise ValueError(
-            f"the batch sizes of x and y must be equal or 1, got {xs.shape[0]} and {ys.shape[0]}"
-        )
-    xs, ys = with_float64(xs), with_float64(ys)
-    argument_y, kernel_y = ("kernel", kernel) if kernel_y is None else ("kernel_y", kernel_y)
-    sigma_x = checks.bandwidth("kernel", kernel, xs.shape[0], xs.device)
-    # Filling in a number takes a launch on a GPU, so one serves both inputs.
-    if kernel_y is kernel and not isinstance(getattr(kernel, "sigma", None), Tensor):
-        sigma_y = sigma_x
-    else:
-        sigma_y = checks.bandwidth(argument_y, kernel_y, ys.shape[0], ys.device)
-    backend = backends.choose(backend, xs.device)
-    options = kernel.name, kernel_y.name, bool(unbiased), False, squares, backend
-    return routes.hsic(xs, sigma_x, ys, sigma_y, *options, routes.REVISION)
+    return _of_pair("cka", x, y, kernel, kernel_y, unbiased, backend)
 
 
 def conditional_hsic(
@@ -93,44 +86,58 @@ def conditional_hsic(
     Args:
         q: (n,), (n, d) or (batch, n, d). Each entry of a batch meets every class.
         bank: (classes, n, d). Its width may differ from that of q.
+        kernel: The kernel for both. A tensor sigma has one element.
+        backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
-        A scalar, or (batch,).
+        A scalar, or (batch,). float64 if either input is, and float32 otherwise.
+
+    Example:
+        >>> import torch
+        >>> q, bank = torch.randn(64, 8), torch.randn(10, 64, 8)
+        >>> torch.allclose(conditional_hsic(q, bank), hsic(q, bank).mean())
+        True
     """
-    if (value := direct.hsic(q, bank, kernel, kernel, False, True, backend)) is not None:
-        return value
-    qs, banks = checks.as_batch("q", q), checks.as_batch("bank", bank)
-    if bank.dim() != 3 or bank.shape[0] == 0:
-        raise ValueError(
-            f"bank must have shape (classes, n, d) with classes >= 1, got {tuple(bank.shape)}"
-        )
-    checks.check_pair(("q", "bank"), qs, banks, unbiased=False)
-    qs, banks = with_float64(qs), with_float64(banks)
-    sigma = checks.bandwidth("kernel", kernel, 1, qs.device)
-    backend = backends.choose(backend, qs.device)
-    options = kernel.name, kernel.name, False, True, False, backend
-    value = routes.hsic(qs, sigma, banks, sigma, *options, routes.REVISION)
-    return _result(value, q.device, batched=q.dim() == 3)
+    return _of_pair("class_mean", q, bank, kernel, None, False, backend)
 
 
 def gram(
     x: Tensor, kernel: Kernel = Gaussian(), *, centered: bool = False, backend: str = "auto"
 ) -> Tensor:
-    """The Gram matrix K of the rows of x, or HKH if `centered`.
+    """The Gram matrix K of the rows of x.
 
     Args:
-        x: (n,), (n, d) or (batch, n, d).
+        x: (n,), (n, d) or (batch, n, d), of any real type and with any strides.
+        kernel: The kernel k, with K[i, j] = k(x[i], x[j]).
+        centered: Gives HKH, with H = I - 11ᵀ/n, in place of K.
+        backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
-        (n, n), or (batch, n, n).
+        (n, n), or (batch, n, n). float64 if x is, and float32 otherwise.
+
+    Example:
+        >>> import torch
+        >>> gram(torch.tensor([0.0, 2.0]), Linear(), centered=True).tolist()
+        [[1.0, -1.0], [-1.0, 1.0]]
     """
-    xs = with_float64(checks.as_batch("x", x))
-    checks.check_rows("x", xs, 1, "a Gram matrix")
-    sigma = checks.bandwidth("kernel", kernel, xs.shape[0], xs.device)
-    backend = backends.choose(backend, xs.device)
-    matrices = routes.gram(xs, sigma, kernel.name, bool(centered), backend, routes.REVISION)
-    return _result(matrices, x.device, batched=x.dim() == 3)
+    both = kernel_spec("kernel", kernel)
+    spec = Spec("centered_gram" if centered else "gram", both, both, False, backend)
+    return evaluate(spec, Inputs(x, None, kernel.sigma, None))
 
 
-def _result(batch: Tensor, device: torch.device, batched: bool) -> Tensor:
-    return (batch if batched else batch.squeeze(0)).to(device)
+def _of_pair(
+    mode: Mode,
+    x: Tensor,
+    y: Tensor,
+    kernel: Kernel,
+    kernel_y: Kernel | None,
+    unbiased: bool,
+    backend: str,
+) -> Tensor:
+    first = second = kernel_spec("kernel", kernel)
+    if kernel_y is None:
+        kernel_y = kernel
+    else:
+        second = kernel_spec("kernel_y", kernel_y)
+    spec = Spec(mode, first, second, bool(unbiased), backend)
+    return evaluate(spec, Inputs(x, y, kernel.sigma, kernel_y.sigma))

@@ -9,12 +9,24 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from hsic_kernels.core.spec import LINEAR, KernelSpec
+
+# Every function of distance that has been defined, by the name in its KernelSpec.
+FUNCTIONS: dict[str, type["Radial"]] = {}
+
 
 @dataclass(frozen=True)
 class Linear:
-    """a·b"""
+    """The linear kernel, k(a, b) = a·b. It has no bandwidth.
 
-    name: ClassVar[str] = "linear"
+    Example:
+        >>> from hsic_kernels import gram
+        >>> gram(torch.tensor([[1.0, 2.0], [3.0, 0.0]]), Linear()).tolist()
+        [[5.0, 3.0], [3.0, 9.0]]
+    """
+
+    spec: ClassVar[KernelSpec] = LINEAR
+    sigma: ClassVar[None] = None
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,19 @@ class Radial(ABC):
     """
 
     sigma: float | Tensor | None = None
-    name: ClassVar[str]
+    spec: ClassVar[KernelSpec]
+
+    def __init_subclass__(cls) -> None:
+        # A subclass that changes the function gets a name of its own, whatever it inherits from.
+        # So no back end can take it for a function that it has built in.
+        super().__init_subclass__()
+        for name, known in FUNCTIONS.items():
+            if all(getattr(cls, m) is getattr(known, m) for m in Radial.__abstractmethods__):
+                cls.spec = KernelSpec("distance", name)
+                return
+        name = cls.__name__.lower()
+        cls.spec = KernelSpec("distance", f"{name}{len(FUNCTIONS)}" if name in FUNCTIONS else name)
+        FUNCTIONS[cls.spec.function] = cls
 
     def __post_init__(self) -> None:
         # A tensor may change after this, so its value is checked where it is used.
@@ -53,9 +77,17 @@ class Radial(ABC):
 
 @dataclass(frozen=True)
 class Gaussian(Radial):
-    """exp(-|a - b|² / (2 sigma²)). With no `sigma`, the median rule chooses it."""
+    """The Gaussian kernel, k(a, b) = exp(-|a - b|² / (2 sigma²)).
 
-    name: ClassVar[str] = "gaussian"
+    Args:
+        sigma: A positive number; a tensor, which gets a gradient, with one element or one for each
+            entry of a batch; or None for the median rule.
+
+    Example:
+        >>> from hsic_kernels import gram
+        >>> gram(torch.tensor([0.0, 2.0]), Gaussian(2.0))[0]
+        tensor([1.0000, 0.6065])
+    """
 
     @staticmethod
     def value(s: Tensor) -> Tensor:
@@ -72,9 +104,17 @@ class Gaussian(Radial):
 
 @dataclass(frozen=True)
 class IMQ(Radial):
-    """(1 + |a - b|² / sigma²) ** -0.5. With no `sigma`, the median rule chooses it."""
+    """The inverse multiquadric kernel, k(a, b) = (1 + |a - b|² / sigma²) ** -0.5.
 
-    name: ClassVar[str] = "imq"
+    Args:
+        sigma: A positive number; a tensor, which gets a gradient, with one element or one for each
+            entry of a batch; or None for the median rule.
+
+    Example:
+        >>> from hsic_kernels import gram
+        >>> gram(torch.tensor([0.0, 2.0]), IMQ(2.0))[0]
+        tensor([1.0000, 0.7071])
+    """
 
     @staticmethod
     def value(s: Tensor) -> Tensor:
@@ -91,7 +131,6 @@ class IMQ(Radial):
 
 
 Kernel = Radial | Linear
-RADIAL: dict[str, type[Radial]] = {kernel.name: kernel for kernel in (Gaussian, IMQ)}
 
 
 def check_bandwidth(argument: str, sigma: float) -> None:

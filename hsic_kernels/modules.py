@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from hsic_kernels import backends, checks
+from hsic_kernels import backends
+from hsic_kernels.core import checks
 from hsic_kernels.distributed import Group, gather_rows
 from hsic_kernels.functional import hsic
 from hsic_kernels.kernels import Gaussian, Kernel, Radial
@@ -13,14 +14,23 @@ class KernelModule(nn.Module):
 
     A bandwidth that is an nn.Parameter becomes a parameter of the module, and any other tensor a
     buffer, so that optimisers, state_dict and .to() find it.
+
+    Args:
+        kernel: Gaussian, IMQ or Linear.
+
+    Example:
+        >>> import torch
+        >>> held = KernelModule(Gaussian(nn.Parameter(torch.tensor(2.0))))
+        >>> list(held.state_dict()), held().sigma is held.sigma
+        (['sigma'], True)
     """
 
     sigma: Tensor | None
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
-        checks.check_kernel("kernel", kernel)
-        sigma = kernel.sigma if isinstance(kernel, Radial) else None
+        checks.kernel_spec("kernel", kernel)
+        sigma = kernel.sigma
         if isinstance(sigma, nn.Parameter):
             self.sigma = sigma
         else:
@@ -37,9 +47,21 @@ class KernelModule(nn.Module):
 
 
 class HSICLoss(nn.Module):
-    """`hsic` as a module: `HSICLoss(kernel)(x, y)`. A batch gives (batch,), with no reduction.
+    """`hsic` as a module, called as `loss(x, y)`. A batch gives (batch,), with no reduction.
 
-    With `global_batch`, under torch.distributed, the rows of all processes are joined first.
+    Args:
+        kernel: The kernel for x, and for y unless `kernel_y` is given. A sigma that is an
+            nn.Parameter becomes a parameter of this module.
+        kernel_y: The kernel for y.
+        unbiased: Takes the estimator of Song et al. (2012) in place of tr(KHLH) / (n - 1)².
+        global_batch: Under torch.distributed, the rows of all processes are joined first.
+        process_group: Those processes. By default, all.
+        backend: "auto", "cpp", "triton", "cuda" or "torch".
+
+    Example:
+        >>> import torch
+        >>> HSICLoss(unbiased=True)(torch.randn(3, 32, 8), torch.randn(32, 2)).shape
+        torch.Size([3])
     """
 
     def __init__(
@@ -55,7 +77,7 @@ class HSICLoss(nn.Module):
         super().__init__()
         backends.check_name(backend)
         if kernel_y is not None:
-            checks.check_kernel("kernel_y", kernel_y)
+            checks.kernel_spec("kernel_y", kernel_y)
         self.kernel = KernelModule(kernel)
         self.kernel_y = None if kernel_y is None else KernelModule(kernel_y)
         self.unbiased = unbiased
@@ -63,6 +85,7 @@ class HSICLoss(nn.Module):
         self.backend = backend
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        """x and y are (n,), (n, d) or (batch, n, d), as for `hsic`."""
         if self.global_batch:
             x, y = (gather_rows(rows, self.process_group) for rows in (x, y))
         kernel_y = None if self.kernel_y is None else self.kernel_y()

@@ -1,9 +1,13 @@
-"""The textbook formulas in float64, to check the back ends against. They take O(n² d) memory."""
+"""The textbook formulas in float64, to check the back ends against. They take O(n² d) memory.
+
+Each function takes the arguments of the public function of its name, except `backend`.
+"""
 
 import torch
 from torch import Tensor
 
-from hsic_kernels import median
+from hsic_kernels.core import bandwidth
+from hsic_kernels.core.estimators import NOTHING_LEFT
 from hsic_kernels.kernels import IMQ, Gaussian, Kernel, Linear
 
 
@@ -17,26 +21,39 @@ def squared_distances(x: Tensor) -> Tensor:
 
 def median_sigma(x: Tensor) -> Tensor:
     """The median rule for (n, d)."""
-    distances = squared_distances(median.sample(x.double()[None])[0])
+    distances = squared_distances(bandwidth.sample(x.double()[None])[0])
     distances = distances[distances != 0]
     if len(distances) == 0:
         return distances.new_ones(())
     middle = distances.median().detach()
-    return distances[(distances - middle).abs() <= median.TIE * middle].mean().sqrt()
+    return distances[(distances - middle).abs() <= bandwidth.TIE * middle].mean().sqrt()
+
+
+def _matrix(x: Tensor, kernel: Kernel, for_centring: bool) -> Tensor:
+    """K. For centring, it is K up to what that removes, in the form that keeps the most digits."""
+    x = x.double()[:, None] if x.dim() == 1 else x.double()
+    if isinstance(kernel, Linear):
+        if for_centring:  # Products of large IDs or time stamps would round their differences away.
+            x = x - x.detach().sort(-2).values[..., x.shape[-2] // 2, None, :]
+        return x @ x.mT
+    sigma = kernel.sigma
+    if sigma is None:
+        sigma = torch.stack([median_sigma(rows) for rows in x.reshape(-1, *x.shape[-2:])])
+    sigma = torch.as_tensor(sigma, dtype=torch.float64, device=x.device)
+    s = squared_distances(x) / sigma.reshape((-1, 1, 1) if x.dim() == 3 else ()) ** 2
+    if kernel.spec in (Gaussian.spec, IMQ.spec):
+        log = -s / 2 if kernel.spec == Gaussian.spec else -torch.log1p(s) / 2
+        k, less_one = torch.exp(log), torch.expm1(log)
+    else:
+        k, less_one = kernel.value(s), kernel.value_less_one(s)
+    # A wide kernel is 1 minus very little, and centring removes the 1.
+    wide = k.detach().mean((-1, -2), keepdim=True) > 0.75
+    return torch.where(wide, less_one, k) if for_centring else k
 
 
 def gram(x: Tensor, kernel: Kernel = Gaussian(), *, centered: bool = False) -> Tensor:
     """K, or HKH with H = I - 11ᵀ/n."""
-    x = x.double()[:, None] if x.dim() == 1 else x.double()
-    if isinstance(kernel, Linear):
-        k = x @ x.mT
-    else:
-        sigma = kernel.sigma
-        if sigma is None:
-            sigma = torch.stack([median_sigma(rows) for rows in x.reshape(-1, *x.shape[-2:])])
-        sigma = torch.as_tensor(sigma, dtype=torch.float64, device=x.device)
-        s = squared_distances(x) / sigma.reshape((-1, 1, 1) if x.dim() == 3 else ()) ** 2
-        k = (1 + s) ** -0.5 if isinstance(kernel, IMQ) else torch.exp(-s / 2)
+    k = _matrix(x, kernel, centered)
     if centered:
         k = k - k.mean(-1, keepdim=True) - k.mean(-2, keepdim=True) + k.mean((-1, -2), keepdim=True)
     return k
@@ -66,7 +83,7 @@ def hsic(
     """
     kernel_y = kernel if kernel_y is None else kernel_y
     if unbiased:
-        products = u_centered(gram(x, kernel)) * u_centered(gram(y, kernel_y))
+        products = u_centered(_matrix(x, kernel, True)) * u_centered(_matrix(y, kernel_y, True))
     else:
         products = gram(x, kernel, centered=True) * gram(y, kernel_y, centered=True)
     n = products.shape[-1]
@@ -81,11 +98,16 @@ def cka(
     *,
     unbiased: bool = False,
 ) -> Tensor:
-    """hsic(x, y) / sqrt(hsic(x, x) hsic(y, y)). A constant input gives NaN here."""
+    """hsic(x, y) / sqrt(hsic(x, x) hsic(y, y)), or 0 where either square is only rounding."""
     kernel_y = kernel if kernel_y is None else kernel_y
-    norm_x = hsic(x, x, kernel, unbiased=unbiased).sqrt()
-    norm_y = hsic(y, y, kernel_y, unbiased=unbiased).sqrt()
-    return hsic(x, y, kernel, kernel_y, unbiased=unbiased) / norm_x / norm_y
+    value = hsic(x, y, kernel, kernel_y, unbiased=unbiased)
+    for rows, own in (x, kernel), (y, kernel_y):
+        square = hsic(rows, rows, own, unbiased=unbiased)
+        k = _matrix(rows.detach(), own, True).detach()
+        counted = k - torch.diag_embed(k.diagonal(0, -2, -1)) if unbiased else k
+        empty = square <= NOTHING_LEFT * counted.square().mean((-1, -2))
+        value = value * ~empty / square.masked_fill(empty, 1).sqrt()
+    return value
 
 
 def conditional_hsic(q: Tensor, bank: Tensor, kernel: Kernel = Gaussian()) -> Tensor:

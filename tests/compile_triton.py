@@ -16,11 +16,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hsic_kernels import Gaussian, GramBank, cka, conditional_hsic, gram, hsic
+from hsic_kernels import Gaussian, GramBank, Linear, cka, conditional_hsic, gram, hsic
 from hsic_kernels.backends import BACKENDS
-from hsic_kernels.backends.triton import TritonBackend, launch
+from hsic_kernels.backends.triton import TritonBackend, bank, launch, program
 from hsic_kernels.backends.triton.settings import LARGE, TABLE, look_up
-from hsic_kernels.problem import Operand
+from hsic_kernels.core import private
+from hsic_kernels.engine import blocks, plan
 
 # The most that one block may ask for.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
@@ -39,12 +40,17 @@ class CompileOnly(TritonBackend):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
         triton.runtime.driver.set_active(driver)
-        launch.run, BACKENDS["triton"] = self.compile, self
+        launch.run, BACKENDS["triton"] = self.compile_kernel, self
+        private.current_device, private.current_stream = lambda: None, lambda index: 0
+        private.triton_launcher = lambda compiled, programs: lambda stream, arguments: None
+        plan.CACHE.clear()
+        for recordings in bank._enqueue, bank._mean, program._block_pass:
+            recordings.cache_clear()
 
     def obstacle(self, device):
         return None
 
-    def compile(self, kernel, programs, tiling, *arguments):
+    def compile_kernel(self, kernel, programs, tiling, *arguments, warmup):
         if not self.only or kernel.__name__ in self.only:
             compiled = RUN(kernel, programs, tiling, *arguments, warmup=True)
             self.compiled[compiled.hash] = compiled, tiling
@@ -60,13 +66,16 @@ def every_launch(n, types, every_kernel, members=2, d=40):
     backward(conditional_hsic(x[0], y.detach(), Gaussian(1.0), backend="triton"))
     backward(gram(x, Gaussian(1.0), centered=True, backend="triton"))
     backward(gram(x[:, :40], backend="triton"))
+    if every_kernel and n < LARGE:  # The default call, whose gradients are made in float64.
+        backward(hsic(x, y, backend="triton"))
     for rows in (x[:1], x[:1].double()) if every_kernel else ():
-        block = Operand(rows, None, "linear"), slice(0, n), slice(0, n)
-        BACKENDS["triton"].gram_block(*block, torch.empty(n, n, dtype=block[0].dtype))
+        blocks.GramBlocks(rows.detach(), Linear.spec, None, "triton").block(
+            slice(0, n), slice(0, n)
+        )
     if y.is_floating_point() and every_kernel:
-        bank = GramBank(members, d, n, Gaussian(1.0), backend="triton").to(y.dtype)
-        bank.enqueue(x[0], torch.zeros(n, dtype=torch.int64))
-        backward(bank.hsic(x))
+        queues = GramBank(members, d, n, Gaussian(1.0), keep_sum=True, backend="triton").to(y.dtype)
+        queues.enqueue(x[0], torch.zeros(n, dtype=torch.int64))
+        backward(queues.hsic(x))
 
 
 def dump(compiled, what):

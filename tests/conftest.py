@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import random
 from dataclasses import replace
@@ -15,12 +16,15 @@ if not torch.cuda.is_available():
 import emulated
 from remote import Remote
 
-from hsic_kernels.backends import BACKENDS, interface, native
-from hsic_kernels.backends.cpp import CppBackend
-from hsic_kernels.backends.cuda import CudaBackend
-from hsic_kernels.backends.tiled import TorchBackend
+from hsic_kernels.backends import BACKENDS, base
+from hsic_kernels.backends.native import loader
+from hsic_kernels.backends.native.cpu import CppBackend
+from hsic_kernels.backends.native.cuda import CudaBackend
+from hsic_kernels.backends.torch import TorchBackend
 from hsic_kernels.backends.triton import TritonBackend
 from hsic_kernels.backends.triton.settings import LARGE, look_up
+from hsic_kernels.core import private
+from hsic_kernels.engine import plan
 
 pytest.register_assert_rewrite("helpers")
 
@@ -57,17 +61,24 @@ def cuda_variants():
     if emulated.PATH:
         variants = {f"cuda{k}": emulated.Emulated(**v) for k, v in resources.items()}
         BACKENDS["cuda"] = variants["cuda"]
+        private.current_device, private.current_stream = lambda: 0, lambda index: emulated.STREAM
         return variants
     if NO_CUDA:
         return {}
     return {f"cuda-gpu{k}": Remote(CudaBackend(**v), DEVICE) for k, v in resources.items()}
 
 
+def by_tiles(backend):
+    """Linear kernels take tiles then, as they do for wide rows."""
+    backend.covariance_overhead = math.inf
+    return backend
+
+
 # Without the native library this raises, so that the suite cannot pass on the fallback alone.
 # The "small" variants take, at test sizes, the paths that large inputs take.
-VARIANTS = {f"cpp-{name}": CppBackend(name) for name in native.instruction_sets()} | {
-    "cpp-small": CppBackend(block=64, kept_bytes=0, direct=False),
-    "cpp-small-kept": CppBackend(block=128),
+VARIANTS = {f"cpp-{name}": CppBackend(name) for name in loader.instruction_sets()} | {
+    "cpp-small": by_tiles(CppBackend(block=64, kept_bytes=0)),
+    "cpp-small-kept": by_tiles(CppBackend(block=128)),
     "torch": TorchBackend(),
     "torch-small": TorchBackend(entries=96 * 96),
 }
@@ -144,15 +155,22 @@ def _select(request, monkeypatch):
     return name
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_plans():
+    """A plan holds on to its back end, which a test may have replaced."""
+    plan.CACHE.clear()
+
+
 @pytest.fixture
 def poisoned(monkeypatch):
-    """Outputs and scratch start as NaN, or as 99."""
-    allocate = interface.allocate
+    """Outputs and scratch start as NaN. Integers start as 99, and bytes as those of a NaN."""
+    allocate = base.allocate
 
     def poison(like, shape, dtype):
-        return allocate(like, shape, dtype).fill_(torch.nan if dtype.is_floating_point else 99)
+        junk = 255 if dtype == torch.uint8 else torch.nan if dtype.is_floating_point else 99
+        return allocate(like, shape, dtype).fill_(junk)
 
-    monkeypatch.setattr(interface, "allocate", poison)
+    monkeypatch.setattr(base, "allocate", poison)
 
 
 @pytest.fixture(params=VARIANTS)

@@ -3,9 +3,8 @@
 import ctypes
 import importlib.util
 import os
-from contextlib import nullcontext
 
-from hsic_kernels.backends.cuda import CudaBackend
+from hsic_kernels.backends.native.cuda import CudaBackend
 
 PATH = os.environ.get("HSIC_KERNELS_STAND_IN")
 STREAM = 0x5EED
@@ -25,8 +24,8 @@ class Emulated(CudaBackend):
     def describe(self):
         return "on the CPU's stand-in"
 
-    def _enter(self, device):
-        return nullcontext(), STREAM
+    def index_of(self, device):
+        return 0
 
 
 def controls():

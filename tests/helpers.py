@@ -8,6 +8,11 @@ import torch
 
 import hsic_kernels
 from hsic_kernels import IMQ, Gaussian, Linear, reference
+from hsic_kernels.backends import BACKENDS, base
+from hsic_kernels.backends.workspace import Summary
+from hsic_kernels.core.spec import Inputs, Spec
+from hsic_kernels.engine import plan
+from hsic_kernels.engine.autograd import evaluate
 
 # The accuracy contract, for values and for gradients.
 TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-10, 1e-9)}
@@ -19,6 +24,39 @@ KERNELS = {
     "linear": lambda sigma: Linear(),
     "median": lambda sigma: Gaussian(),
 }
+
+
+def use_backend(monkeypatch, name, backend):
+    monkeypatch.setitem(BACKENDS, name, backend)
+    plan.CACHE.clear()
+
+
+def spy_on_problems(monkeypatch, name):
+    """Returns the list of the problems that a back end is given from now on."""
+    problems, original = [], BACKENDS[name].compile
+    monkeypatch.setattr(BACKENDS[name], "compile", lambda p: problems.append(p) or original(p))
+    plan.CACHE.clear()
+    return problems
+
+
+def median_rule(x, backend):
+    """The differentiable sigma of each member."""
+    spec = Spec("median", Gaussian.spec, Gaussian.spec, False, backend)
+    return evaluate(spec, Inputs(x, None, None, None))
+
+
+def run_forward(plan, inputs):
+    """Returns the output, the workspace, and the three parts of its summary."""
+    workspace = base.allocate(inputs.x, (plan.program.workspace_bytes,), torch.uint8)
+    output = plan.forward(inputs, workspace)
+    return output, workspace, *(region.view(workspace) for region in Summary.of(plan.problem))
+
+
+def takes_float64(mode, x, y, kernel, backend, unbiased=False):
+    """Whether the gradient of x would."""
+    spec = Spec(mode, kernel.spec, kernel.spec, unbiased, backend)
+    inputs = Inputs(x, y, kernel.sigma, kernel.sigma)
+    return bool(run_forward(plan.Plan(spec, inputs, (True, False, False, False), True), inputs)[2])
 
 
 def randn(*shape, seed=0, dtype=torch.float32):

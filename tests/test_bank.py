@@ -16,14 +16,14 @@ from helpers import (
 )
 
 from hsic_kernels import IMQ, Gaussian, GramBank, Linear, hsic, reference
-from hsic_kernels import labels as label_checks
+from hsic_kernels.bank import labels as label_checks
 
 FIXED = ["gaussian", "imq", "linear"]
 TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def make(backend, kernel=Gaussian(3.0), classes=2, d=5, n=6, **options):
-    return GramBank(classes, d, n, kernel, backend=backend, seed=0, **options)
+    return GramBank(classes, d, n, kernel, backend=backend, seed=0, **{"keep_sum": True} | options)
 
 
 def assert_leaves_no_trace(bank):
@@ -118,7 +118,7 @@ def test_a_hundred_thousand_replacements(default_backend, kernel):
 def test_the_smallest_sums_keep_their_digits(backend, kernel):
     bank, scale = make(backend, kernel), 1e-36 if kernel == Linear() else 1e-26
     fill(bank, scale * randn(2, 6, 5))
-    rows = bank.queue.double() / getattr(kernel, "sigma", 1)
+    rows = bank.queue.double() / (kernel.sigma or 1)
     # So near to 1, each kernel is the linear one.
     expected = reference.gram(rows, Linear(), centered=True).mean(0)
     assert_close(bank.mean_gram() / expected.norm(), expected / expected.norm(), 1e-7)
@@ -203,6 +203,23 @@ def test_a_label_out_of_range_changes_nothing(backend, monkeypatch, label):
     monkeypatch.setattr(label_checks, "check", mock.Mock())
     bank.enqueue(features, labels)
     torch.testing.assert_close((bank.queue, bank.cursor, bank.mean_gram()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keep_sum", [True, False])
+@pytest.mark.parametrize("ignored", [-100, 255, 1])
+def test_rows_with_the_ignored_label_are_skipped(backend, ignored, keep_sum):
+    options = {} if ignored == -100 else {"ignore_index": ignored}
+    bank, twin = (make(backend, classes=3, keep_sum=keep_sum, **options) for _ in range(2))
+    features, labels = randn(5, 5, seed=1), torch.tensor([ignored, 2, ignored, 0, 2])
+    given = features.clone(), labels.clone()
+    bank.enqueue(*given)
+    bank.enqueue(features, torch.full((5,), ignored))
+    twin.enqueue(features[labels != ignored], labels[labels != ignored])
+    torch.testing.assert_close(bank.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(given, (features, labels), rtol=0, atol=0)
+    assert_bank_is_right(bank, randn(6, 5, seed=2))
+    with pytest.raises(ValueError, match=r"labels must be from 0 to 2, got 3$"):
+        bank.enqueue(features[:2], torch.tensor([ignored, 3]))
 
 
 def test_a_cursor_out_of_range_wraps_around(backend):

@@ -4,6 +4,7 @@ import copy
 import io
 import re
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -11,10 +12,11 @@ import torch
 from helpers import assert_bank_is_right, assert_close, assert_same_loss, randn, random_labels
 from torch import nn
 
-from hsic_kernels import IMQ, Gaussian, GramBank, Linear, bank_ops, reference
-from hsic_kernels import labels as label_checks
+from hsic_kernels import IMQ, Gaussian, GramBank, Linear, reference
 from hsic_kernels.backends import BACKENDS
-from hsic_kernels.ledger import Bank
+from hsic_kernels.bank import labels as label_checks
+from hsic_kernels.bank import operators as bank_operators
+from hsic_kernels.core.fixed_point import Bank
 
 Q, FEATURES, LABELS = randn(8, 5, seed=1), randn(13, 5, seed=2), random_labels(13, 3)
 KERNELS = {
@@ -26,7 +28,7 @@ KERNELS = {
 
 
 def make(kernel=Gaussian(3.0), seed=0, **options):
-    bank = GramBank(3, 5, 8, kernel, seed=seed, **options)
+    bank = GramBank(3, 5, 8, kernel, seed=seed, **{"keep_sum": True} | options)
     bank.enqueue(FEATURES.flip(1), LABELS)
     return bank
 
@@ -102,11 +104,11 @@ def test_the_compiled_step_does_not_copy_the_queue(bank, monkeypatch):
 
 def test_opcheck(default_backend):
     bank, operators = make(backend=default_backend), torch.ops.hsic_kernels
-    state, options = (bank.queue, bank._ledger), ("gaussian", 1 / 3, default_backend)
+    state, options = (bank.queue, bank._gram_sum), (*Gaussian.spec, 1 / 3, default_backend)
     torch.library.opcheck(operators.bank_mean, (*state, 7, *options))
     torch.library.opcheck(operators.bank_copy, (bank.queue[:, :3], LABELS[:2]))
-    for ledger in bank._ledger, None:
-        arguments = bank.queue, ledger, bank.cursor, FEATURES[:3], LABELS[:3], *options
+    for gram_sum in bank._gram_sum, None:
+        arguments = bank.queue, gram_sum, bank.cursor, FEATURES[:3], LABELS[:3], -100, *options
         torch.library.opcheck(operators.bank_enqueue, arguments)
 
 
@@ -178,7 +180,7 @@ def test_copies_are_apart(bank, duplicate):
 
 def test_moving_between_devices(bank):
     with torch.device("meta"):
-        other = GramBank(3, 5, 8, Gaussian(3.0), backend="cpp")
+        other = GramBank(3, 5, 8, Gaussian(3.0), keep_sum=True, backend="cpp")
     other.to_empty(device="cpu").load_state_dict(bank.state_dict())
     assert torch.equal(other.hsic(Q), bank.hsic(Q))
     assert bank.to("meta").queue.is_meta
@@ -199,7 +201,7 @@ def test_a_back_end_for_another_device_waits_to_be_moved(monkeypatch):
 def test_steps_cost_no_rebuild_and_no_copy(kernel, rebuilds, monkeypatch):
     bank = make(KERNELS[kernel]())
     rebuilds.reset_mock()
-    monkeypatch.setattr(bank_ops, "copy", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(bank_operators, "copy", mock.Mock(side_effect=AssertionError))
     for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
         with mode():
             bank.to("cpu").float().enqueue(FEATURES, LABELS)
@@ -208,11 +210,76 @@ def test_steps_cost_no_rebuild_and_no_copy(kernel, rebuilds, monkeypatch):
     assert not rebuilds.called
 
 
-def test_it_is_built_and_used_under_inference_mode():
+WAYS_IN = {
+    "built": make,
+    "converted": lambda: make().double(),
+    "assigned": lambda: (bank := make(), setattr(bank, "queue", randn(3, 8, 5)))[0],
+    "loaded": lambda: (
+        bank := make(),
+        bank.load_state_dict(copy.deepcopy(bank.state_dict()), assign=True),
+    )[0],
+    "copied": lambda: copy.deepcopy(make()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_a_bank_from_inference_mode_sees_direct_writes_and_trains(way):
     with torch.inference_mode():
-        bank = make()
+        bank = WAYS_IN[way]()
         bank.enqueue(FEATURES, LABELS)
+        bank.queue.mul_(3)
         assert_close(bank.hsic(Q), reference.conditional_hsic(Q, bank.queue, bank.kernel()), 1e-5)
+    bank.queue[1] += randn(8, 5)
+    assert_goes_on(bank)
+
+
+@pytest.mark.parametrize("backend", ["cpp", "torch"])
+def test_threads_that_enqueue_and_read_at_once(backend, one_thread):
+    bank = GramBank(2, 64, 64, Gaussian(8.0), keep_sum=True, seed=0, backend=backend)
+    q, rounds = randn(64, 64), 100 if backend == "cpp" else 10
+
+    def work(seed):
+        for step in range(rounds):
+            bank.enqueue(randn(33, 64, seed=seed + 3 * step), torch.arange(33) % 2)
+            assert bank.hsic(q).isfinite()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    assert bank.cursor.tolist() == [3 * rounds * 17 % 64, 3 * rounds * 16 % 64]
+    kept = bank.mean_gram()
+    bank.refresh()
+    assert torch.equal(kept, bank.mean_gram())
+
+
+@pytest.mark.parametrize("method", ["bank_enqueue", "bank_rebuild"])
+def test_an_interrupted_update_leaves_no_wrong_sum(bank, monkeypatch, method):
+    def interrupted(state, *_):
+        state.gram_sum[1, 0, -1] += 1
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BACKENDS["cpp"], method, interrupted)
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            bank.enqueue(FEATURES, LABELS)
+            bank.queue.mul_(2)
+            bank.hsic(Q)
+    assert_goes_on(bank)
+
+
+@pytest.mark.parametrize(("classes", "keeps"), [(1, False), (10, False), (20, False), (100, True)])
+def test_it_chooses_between_the_sum_and_every_class(classes, keeps):
+    bank = GramBank(classes, 128, 8, Gaussian(12.0), seed=0)
+    assert (bank._gram_sum is not None) == keeps
+    q = randn(8, 3).requires_grad_()
+    expected = reference.conditional_hsic(q, bank.queue.clone(), bank.kernel())
+    loss = bank.hsic(q)
+    bank.enqueue(randn(13, 128, seed=1), random_labels(13, classes))
+    assert_close(*(torch.autograd.grad(value, q)[0] for value in (loss, expected)), 1e-4)
+    mean = reference.gram(bank.queue, bank.kernel(), centered=True).mean(0)
+    assert_close(bank.mean_gram(), mean, 1e-12)
+    bank.keep_sum = not keeps
+    assert (bank._gram_sum is None) == keeps
+    assert_bank_is_right(bank, q)
 
 
 def test_autocast_changes_nothing(default_backend):
@@ -236,7 +303,7 @@ def test_second_derivatives(kernel):
 def test_the_torch_back_end_reads_nothing_back():
     """Meta tensors have no values."""
     queue, matrix = torch.empty(3, 8, 5, device="meta"), torch.empty(8, 8, device="meta").double()
-    bank = Bank(queue, queue.new_empty(8, 8, 4, dtype=torch.int64), "imq", 1.0)
+    bank = Bank(queue, queue.new_empty(8, 8, 4, dtype=torch.int64), IMQ.spec, 1.0)
     BACKENDS["torch"].bank_rebuild(bank)
     BACKENDS["torch"].bank_enqueue(bank, *(x.to("meta") for x in (LABELS[:3], FEATURES, LABELS)))
     BACKENDS["torch"].bank_mean(bank, matrix)
@@ -273,7 +340,7 @@ def test_labels_on_a_gpu_are_reported_once_they_have_arrived(monkeypatch):
         (lambda b: setattr(b, "queue", Q), "queue must keep shape (3, 8, 5), got (8, 5)"),
         (lambda b: setattr(b, "kernel", 3.0), "kernel must be Gaussian(), IMQ() or Linear()"),
         (lambda b: setattr(b, "backend", "gpu"), "backend must be one of"),
-        (lambda b: make(Gaussian()).mean_gram(), "the bank keeps no sum"),
+        (lambda b: make(Gaussian()).mean_gram(), "takes Linear() or a number for sigma"),
         (lambda b: GramBank(3, 5, 1, Linear()), "queue_size must be at least 2, got 1"),
         (lambda b: GramBank(3.0, 5, 8, Linear()), "num_classes must be an integer, got 3.0"),
         (lambda b: GramBank(2**40, 5, 8, Linear()), "num_classes must be at most 1048576"),

@@ -4,10 +4,17 @@ import hard_inputs
 import numpy as np
 import pytest
 import torch
-from helpers import KERNELS, assert_close, assert_matches_reference, randn, value_and_gradients
+from helpers import (
+    KERNELS,
+    assert_close,
+    assert_matches_reference,
+    randn,
+    spy_on_problems,
+    takes_float64,
+    value_and_gradients,
+)
 
-from hsic_kernels import IMQ, Gaussian, Linear, cka, covariance, reference
-from hsic_kernels.backends import BACKENDS
+from hsic_kernels import IMQ, Gaussian, Linear, cka, reference
 
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 each_estimator = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
@@ -138,19 +145,15 @@ def test_mixed_types(backend, dtype):
 @each_estimator
 def test_many_narrow_rows(case, unbiased, monkeypatch):
     x, y, _ = hard_inputs.pair(case, 900, 3)
-    taken, original = [], covariance.hsic
-    monkeypatch.setattr(covariance, "hsic", lambda p: taken.append(p) or original(p))
+    problems = spy_on_problems(monkeypatch, "cpp")
     assert_matches_reference("cka", (x, torch.stack([y, y.flip(0)])), "auto", unbiased=unbiased)
-    assert bool(taken) != unbiased
+    assert [problem.algorithm for problem in problems] == ["tiles" if unbiased else "covariances"]
 
 
-def test_all_three_sums_take_one_pass(monkeypatch):
-    calls, original = [], BACKENDS["cpp"].hsic_forward
-    monkeypatch.setattr(BACKENDS["cpp"], "hsic_forward", lambda *a: calls.append(original(*a)))
+@each_estimator
+def test_wide_layers_stay_in_float32(unbiased):
     x, y, _ = hard_inputs.pair(hard_inputs.ordinary, 256, 2048)
-    for unbiased in False, True:
-        value_and_gradients(lambda a, b, u=unbiased: cka(a.relu(), b.relu(), unbiased=u), (x, y))
-    assert len(calls) == 2
+    assert not takes_float64("cka", x.relu(), y.relu(), Linear(), "cpp", unbiased)
 
 
 @each_estimator

@@ -1,99 +1,114 @@
 """The linear kernel's route that is linear in n."""
 
+import math
+
 import hard_inputs
 import pytest
 import torch
-from helpers import assert_close, assert_matches_reference, randn, value_and_gradients
+from helpers import (
+    assert_close,
+    assert_matches_reference,
+    randn,
+    spy_on_problems,
+    use_backend,
+    value_and_gradients,
+)
 
-from hsic_kernels import Linear, covariance, direct, hsic
-from hsic_kernels.backends import BACKENDS, native
-from hsic_kernels.backends.cpp import CppBackend
-from hsic_kernels.problem import Operand, Problem
-
-
-@pytest.fixture
-def forced(monkeypatch):
-    """The general route's, in PyTorch."""
-    monkeypatch.setattr(covariance, "is_cheaper", lambda problem: True)
-    monkeypatch.setitem(BACKENDS, "cpp", CppBackend(direct=False))
-
-
-@pytest.fixture(params=native.instruction_sets(), ids="cpp-{}".format)
-def forced_native(request, monkeypatch, poisoned):
-    """The direct route's."""
-    monkeypatch.setitem(BACKENDS, "cpp", CppBackend(request.param))
-    monkeypatch.setattr(direct, "_covariances_are_cheaper", lambda *sizes: True)
+from hsic_kernels import Gaussian, Linear, cka, hsic
+from hsic_kernels.backends.native import loader
+from hsic_kernels.backends.native.cpu import CppBackend
+from hsic_kernels.backends.torch import TorchBackend
 
 
-@pytest.mark.usefixtures("forced_native")
+@pytest.fixture(params=[*(f"cpp-{name}" for name in loader.instruction_sets()), "torch"])
+def forced(request, monkeypatch, poisoned):
+    """The name of a back end that takes covariances whatever they cost."""
+    name, _, instruction_set = request.param.partition("-")
+    backend = CppBackend(instruction_set) if instruction_set else TorchBackend()
+    backend.covariance_overhead = -math.inf
+    use_backend(monkeypatch, name, backend)
+    return name
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("case", hard_inputs.HARD)
-def test_native_accuracy(case, dtype):
+@pytest.mark.parametrize(("name", "unbiased"), [("hsic", False), ("hsic", True), ("cka", False)])
+def test_accuracy(forced, name, unbiased, case, dtype):
     x, y, _ = hard_inputs.pair(case, 141, 5)
-    assert_matches_reference("hsic", (x.to(dtype), y.to(dtype)), "cpp", kernel=Linear())
+    assert_matches_reference(
+        name, (x.to(dtype), y.to(dtype)), forced, kernel=Linear(), unbiased=unbiased
+    )
 
 
-@pytest.mark.usefixtures("forced_native")
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
     ("classes", "n", "d", "width"),
     [(1, 2, 1, 1), (1, 700, 17, 33), (2, 300, 64, 9), (3, 65, 130, 257), (1, 129, 200, 128)],
 )
-def test_native_shapes(threads, classes, n, d, width, count):
+def test_shapes(forced, threads, classes, n, d, width, count):
     threads(count)
     q, bank = randn(n, d) + 3, randn(classes, n, width, seed=1) - 5
-    assert_matches_reference("conditional_hsic", (q, bank), "cpp", kernel=Linear())
+    assert_matches_reference("conditional_hsic", (q, bank), forced, kernel=Linear())
+    if n > 2:
+        assert_matches_reference("hsic", (q, bank), forced, kernel=Linear(), unbiased=True)
+        assert_matches_reference("cka", (q, bank), forced, [False, True])
 
 
-@pytest.mark.usefixtures("forced_native")
-def test_native_cancellation_constants_and_infinities():
+def test_cancellation_constants_and_infinities(forced):
     x, y = randn(2, 200)
     x = x - x.mean()
-    assert_matches_reference("hsic", (x, y - (x @ y / (x @ x) - 1e-6) * x), "cpp", kernel=Linear())
+    assert_matches_reference("hsic", (x, y - (x @ y / (x @ x) - 1e-6) * x), forced, kernel=Linear())
     constant = torch.full((200, 2), 0.1)
-    value, gradients = value_and_gradients(lambda a, b: hsic(a, b, Linear()), (constant, y))
+    value, gradients = value_and_gradients(
+        lambda a, b: hsic(a, b, Linear(), backend=forced), (constant, y)
+    )
     assert not any(t.any() for t in (value, *gradients))
     y[5] = torch.inf
-    value, gradients = value_and_gradients(lambda a, b: hsic(a, b, Linear()), (x, y))
+    value, gradients = value_and_gradients(
+        lambda a, b: hsic(a, b, Linear(), backend=forced), (x, y)
+    )
     assert not any(t.isfinite().all() for t in (value, *gradients))
 
 
-@pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize("unbiased", [False, True])
-@pytest.mark.parametrize("case", hard_inputs.HARD)
-def test_accuracy(case, unbiased):
-    x, y, _ = hard_inputs.pair(case, 141, 5)
-    assert_matches_reference("hsic", (x, y), "auto", kernel=Linear(), unbiased=unbiased)
-
-
-@pytest.mark.usefixtures("forced")
-def test_batches():
+def test_batches(forced):
     x, y = randn(3, 50, 4), randn(3, 50, 2, seed=1)
     for inputs in (x, y), (x[0], y), (x, y[0]):
-        assert_matches_reference("hsic", inputs, "auto", kernel=Linear(), unbiased=True)
+        assert_matches_reference("hsic", inputs, forced, kernel=Linear(), unbiased=True)
+        assert_matches_reference("cka", inputs, forced)
     for q in x[0], x[:2]:
-        assert_matches_reference("conditional_hsic", (q, y), "auto", kernel=Linear())
+        assert_matches_reference("conditional_hsic", (q, y), forced, kernel=Linear())
 
 
-@pytest.mark.usefixtures("forced")
-def test_constant_and_infinite_input():
+def test_constant_and_infinite_input(forced):
     x, y = torch.full((70, 2), 0.1, dtype=torch.float64), randn(70, 3)
-    value, gradients = value_and_gradients(lambda a, b: hsic(a, b, Linear()), (x, y))
+    value, gradients = value_and_gradients(
+        lambda a, b: hsic(a, b, Linear(), backend=forced), (x, y)
+    )
+    assert not any(t.any() for t in (value, *gradients))
+    value, gradients = value_and_gradients(lambda a, b: cka(a, b, backend=forced), (x, y))
     assert not any(t.any() for t in (value, *gradients))
     y[5, 1] = torch.inf
-    assert hsic(y, y, Linear()).isnan()
+    assert hsic(y, y, Linear(), backend=forced).isnan()
 
 
 @pytest.mark.parametrize(
     ("n", "d", "kernel", "expected"),
-    [(4096, 16, "linear", True), (256, 512, "linear", False), (4096, 16, "gaussian", False)],
+    [(4096, 16, Linear(), True), (256, 512, Linear(), False), (4096, 16, Gaussian(4.0), False)],
 )
-def test_when_it_is_taken(n, d, kernel, expected):
-    x = torch.empty(1, n, d)
-    problem = Problem(Operand(x, None, "linear"), Operand(x, None, kernel), False, False)
-    assert covariance.is_cheaper(problem) == expected
+def test_when_it_is_taken(monkeypatch, n, d, kernel, expected):
+    problems, x = spy_on_problems(monkeypatch, "cpp"), randn(n, d)
+    hsic(x, x, Linear(), kernel)
+    hsic(x.bfloat16()[None], x.T.contiguous().T, Linear(), kernel, unbiased=True)
+    assert [problem.algorithm == "covariances" for problem in problems] == [expected] * 2
 
 
 def test_a_million_rows(default_backend):
     x = randn(1_000_000)
     assert_close(hsic(x, 2 * x, Linear(), backend=default_backend), 4 * x.double().var() ** 2, 1e-6)
+
+
+def test_second_derivatives_of_a_million_rows():
+    x = randn(1_000_000).double().requires_grad_()
+    (first,) = torch.autograd.grad(hsic(x, 2 * x, Linear()), x, create_graph=True)
+    (expected,) = torch.autograd.grad(4 * x.var() ** 2, x, create_graph=True)
+    assert_close(*(torch.autograd.grad(g.square().sum(), x)[0] for g in (first, expected)), 1e-9)

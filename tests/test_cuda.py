@@ -8,11 +8,13 @@ from types import ModuleType
 
 import pytest
 import torch
+from helpers import use_backend
 
 from hsic_kernels import __main__ as report
 from hsic_kernels import gram
-from hsic_kernels.backends import BACKENDS, choose, native
-from hsic_kernels.backends.cuda import CudaBackend
+from hsic_kernels.backends import BACKENDS, choose
+from hsic_kernels.backends.native import loader
+from hsic_kernels.backends.native.cuda import CudaBackend
 
 GPU = torch.device("cuda")
 KNOWN = [70, 75, 80, 86, 90, 100, 120]
@@ -72,20 +74,20 @@ def library(error=None):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_report_says_why_it_is_absent(tmp_path, monkeypatch, capsys):
     (tmp_path / "_cuda_absent.txt").write_text("nvcc was not found")
-    monkeypatch.setattr(native, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(loader, "_PACKAGE", tmp_path)
     monkeypatch.setattr(report, "check", lambda *_: (True, "ok"))
     for backend, reason in (
         (CudaBackend(), "it was left out during installation, because nvcc was not found"),
         (CudaBackend(library("no driver")), "no driver. It needs a driver for CUDA 13"),
         (CudaBackend(library()), "it needs a build of torch for CUDA"),
     ):
-        monkeypatch.setitem(BACKENDS, "cuda", backend)
+        use_backend(monkeypatch, "cuda", backend)
         assert report.main() == 0
         assert re.search(f"no GPU.\n +cuda +unavailable: {reason}", capsys.readouterr().out)
 
 
 def test_auto_takes_it_only_where_triton_cannot_serve(monkeypatch):
-    monkeypatch.setitem(BACKENDS, "cuda", CudaBackend(library()))
+    use_backend(monkeypatch, "cuda", CudaBackend(library()))
     monkeypatch.setattr(BACKENDS["triton"], "is_emulated", lambda: False)
     monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: None)
     assert choose("auto", GPU) == "triton"
@@ -94,16 +96,14 @@ def test_auto_takes_it_only_where_triton_cannot_serve(monkeypatch):
     assert BACKENDS["cuda"].describe() == "CUDA 13.1"
     with pytest.raises(RuntimeError, match="NVIDIA GPUs, and the input is on cpu"):
         gram(torch.zeros(3), backend="cuda")
-    monkeypatch.setitem(BACKENDS, "cuda", CudaBackend(library("no kernel image")))
+    use_backend(monkeypatch, "cuda", CudaBackend(library("no kernel image")))
     assert choose("auto", GPU) == "torch"
     with pytest.raises(RuntimeError, match=r"no kernel image.*TORCH_CUDA_ARCH_LIST"):
         choose("cuda", GPU)
 
 
-def test_asking_the_driver_does_not_break_a_compiled_graph(monkeypatch):
-    module = library()
-    module.probe = os.getpid  # Like the real one, it cannot be traced.
-    monkeypatch.setitem(BACKENDS, "cuda", CudaBackend(module))
+def test_a_compiled_graph_does_not_trace_the_choice(monkeypatch):
+    monkeypatch.setattr(BACKENDS["cpp"], "obstacle", lambda device: os.getpid() and None)
     torch.compiler.reset()
-    length = torch.compile(lambda x: x + len(choose("cuda", GPU)), fullgraph=True, backend="eager")
-    assert length(torch.zeros(())) == 4
+    compiled = torch.compile(gram, fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(3)).tolist() == [[1] * 3] * 3

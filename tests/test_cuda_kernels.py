@@ -7,11 +7,14 @@ import emulated
 import hard_inputs
 import pytest
 import torch
-from helpers import KERNELS, assert_matches_reference, randn, value_and_gradients
+from helpers import KERNELS, assert_matches_reference, randn, use_backend, value_and_gradients
 
 from benchmarks.gpu.tour import tour
-from hsic_kernels import IMQ, Gaussian, GramBank, conditional_hsic, hsic, ops
-from hsic_kernels.backends import BACKENDS, cuda
+from hsic_kernels import IMQ, Gaussian, GramBank, conditional_hsic, hsic
+from hsic_kernels.backends import BACKENDS
+from hsic_kernels.backends.native import cuda
+from hsic_kernels.core.spec import Inputs, Spec
+from hsic_kernels.engine.plan import Plan
 
 if not emulated.PATH:
     pytest.skip("needs the stand-in that .ci/cuda builds", allow_module_level=True)
@@ -35,7 +38,7 @@ def controls():
 
 
 def use(monkeypatch, **resources):
-    monkeypatch.setitem(BACKENDS, "cuda", emulated.Emulated(**resources))
+    use_backend(monkeypatch, "cuda", emulated.Emulated(**resources))
 
 
 def test_the_tour_meets_every_barrier(controls, monkeypatch):
@@ -92,7 +95,7 @@ def test_many_rows_and_many_classes_in_one_block(monkeypatch):
 
 def test_every_status_is_checked(controls):
     def work():
-        bank = GramBank(1, 2, 3, Gaussian(1.0), seed=0, backend="cuda")
+        bank = GramBank(1, 2, 3, Gaussian(1.0), keep_sum=True, seed=0, backend="cuda")
         bank.enqueue(randn(2, 2), torch.zeros(2, dtype=torch.int64))
         value_and_gradients(
             lambda x: bank.hsic(x) + hsic(x, x, IMQ(1.0), Gaussian(), backend="cuda"), [randn(3, 1)]
@@ -107,32 +110,17 @@ def test_every_status_is_checked(controls):
             work()
 
 
-class Asked(Exception):
-    pass
-
-
 @pytest.mark.parametrize(
     ("classes", "n", "d", "mebibytes"),
     [(1, 256, 128, 4), (1, 8192, 256, 180), (1000, 512, 512, 180), (1, 1_000_000, 128, 1200)],
 )
-def test_scratch_is_bounded(monkeypatch, classes, n, d, mebibytes):
-    def allocate(_, size):
-        raise Asked(size)
-
-    monkeypatch.setattr(cuda._Call, "allocate", allocate)
-    x, sigma = torch.zeros(()).expand(classes, n, d), torch.ones(1, dtype=torch.float64)
-    problem, _ = ops.unpack_hsic(
-        (x[:1], sigma, x, sigma, "imq", "imq", False, classes > 1, False, "cuda")
+def test_scratch_is_bounded(classes, n, d, mebibytes):
+    x, spec = (
+        torch.zeros(()).expand(classes, n, d),
+        Spec("class_mean", IMQ.spec, IMQ.spec, False, "cuda"),
     )
-    backend, values = BACKENDS["cuda"], torch.empty(1)
-    offsets = torch.empty(1, 2, n, dtype=torch.float64)
-    state = ops.State(offsets, *map(torch.empty, backend.kept_sizes(problem)))
-    to = ops.Gradient(torch.empty(1, n, d), None), ops.Gradient(None, None)
-    with pytest.raises(Asked) as forward:
-        backend.hsic_forward(problem, values, state)
-    with pytest.raises(Asked) as backward:
-        backend.hsic_backward(problem, state, values, *to)
-    assert max(forward.value.args[0], backward.value.args[0]) < mebibytes << 20
+    program = Plan(spec, Inputs(x[0], x, 1.0, 1.0), (True, False, False, False)).program
+    assert max(program.scratch_bytes) < mebibytes << 20
 
 
 def test_pointers_are_checked():
@@ -142,7 +130,7 @@ def test_pointers_are_checked():
     with pytest.raises(ValueError, match="no storage"):
         loss.backward()
     with pytest.raises(ValueError, match="expected a tensor on a GPU, got one on cpu"):
-        cuda.CudaBackend._enter(BACKENDS["cuda"], CPU)
+        cuda.CudaBackend.index_of(BACKENDS["cuda"], CPU)
     unaligned = torch.frombuffer(bytearray(241), dtype=torch.float32, offset=1).view(20, 3)
     unaligned.copy_(x.detach())
     assert torch.equal(hsic(unaligned, x, backend="cuda"), hsic(x, x, backend="cuda"))

@@ -7,11 +7,24 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, randn
+from helpers import assert_bank_is_right, assert_close, assert_matches_reference, randn, use_backend
 
-from hsic_kernels import IMQ, Gaussian, HSICLoss, Linear, conditional_hsic, gram, hsic, ops
-from hsic_kernels.backends import BACKENDS, native
-from hsic_kernels.backends.cpp import CppBackend
+from hsic_kernels import (
+    IMQ,
+    Gaussian,
+    GramBank,
+    HSICLoss,
+    Linear,
+    conditional_hsic,
+    gram,
+    hsic,
+    independence_test,
+    pairwise_cka,
+)
+from hsic_kernels.backends.native import loader
+from hsic_kernels.backends.native.cpu import CppBackend
+from hsic_kernels.core.spec import Spec
+from hsic_kernels.engine import operators
 
 X = randn(6, 3)
 BATCH = randn(2, 6, 3)
@@ -109,8 +122,8 @@ def test_random_bits_do_not_crash(backend, dtype):
 
 
 def test_a_back_end_asked_for_by_name_is_never_replaced(monkeypatch):
-    monkeypatch.setattr(native, "is_built", lambda name: False)
-    monkeypatch.setitem(BACKENDS, "cpp", CppBackend())
+    monkeypatch.setattr(loader, "is_built", lambda name: False)
+    use_backend(monkeypatch, "cpp", CppBackend())
     long = randn(3000)
     for call in (
         lambda: hsic(X, X, backend="cpp"),
@@ -137,18 +150,56 @@ def test_an_unaligned_buffer():
 
 def test_the_operators_check_before_a_pointer_crosses():
     sigma = torch.ones(1, dtype=torch.float64)
-    options = "gaussian", "gaussian", False, False, False, "cpp"
-    for arguments in (
-        (BATCH, sigma, BATCH[:, :5], sigma),
-        (BATCH, sigma, randn(3, 6, 3), sigma),
-        (BATCH, sigma.float(), BATCH, sigma),
-        (BATCH, sigma.repeat(3), BATCH, sigma),
-        (BATCH, None, BATCH, sigma),
-        (BATCH[:, :, :0], sigma, BATCH, sigma),
+    spec, needs = Spec("paired", Gaussian.spec, Gaussian.spec, False, "cpp").flatten(), [True] * 4
+    for inputs in (
+        (BATCH, BATCH[:, :5], sigma, sigma),
+        (BATCH, randn(3, 6, 3), sigma, sigma),
+        (BATCH, BATCH, sigma.repeat(3), sigma),
+        (BATCH, BATCH, None, sigma),
+        (BATCH[:, :, :0], BATCH, sigma, sigma),
+        (BATCH[:0], BATCH[:0], sigma, sigma),
     ):
-        with pytest.raises(ValueError, match=r"shape|bandwidth"):
-            ops.hsic_forward(True, *arguments, *options)
-    arguments = BATCH, sigma, BATCH, sigma, *options
-    values, offsets, kept, _ = ops.hsic_forward(True, *arguments)
+        with pytest.raises(ValueError, match=r"shape|rows|batch|sigma|bandwidth"):
+            operators.forward(0, needs, *inputs, *spec)
+    rest = needs, BATCH, BATCH, sigma, sigma, *spec
+    values, kept = operators.forward(1 << 16, *rest)
     with pytest.raises(ValueError, match="shape"):
-        ops.hsic_backward(values, [True] * 4, offsets[:1], kept, kept, *arguments)
+        operators.backward(values[:1], kept, *rest)
+    # A workspace that is too short is not read.
+    got, expected = (operators.backward(values, bytes_, *rest) for bytes_ in (kept[:9], kept))
+    assert all(map(torch.equal, got, expected))
+
+
+class Cauchy(Gaussian):
+    """It inherits from a kernel that every back end has, and changes the function."""
+
+    value = staticmethod(lambda s: 1 / (1 + s))
+    value_less_one = staticmethod(lambda s: -s / (1 + s))
+    slope = staticmethod(lambda s: 2 / (1 + s) ** 2)
+
+
+def test_an_unknown_kernel_function_is_never_taken_for_another(default_backend):
+    x, expected = randn(9, 2), 1 / (1 + torch.cdist(randn(9, 2), randn(9, 2)).square() / 4)
+    calls = [
+        lambda: gram(x, Cauchy(2.0), backend=default_backend),
+        lambda: hsic(x, x, Linear(), Cauchy(), backend=default_backend),
+        lambda: pairwise_cka([x], None, Cauchy(), backend=default_backend),
+        lambda: independence_test(x, x, Cauchy(), backend=default_backend),
+        lambda: GramBank(2, 2, 9, Cauchy(2.0), keep_sum=True, backend=default_backend),
+    ]
+    if default_backend != "torch":
+        for call in calls:
+            with pytest.raises(RuntimeError, match="does not have the kernel function 'cauchy'"):
+                call()
+        return
+    for name in "torch", "auto":
+        assert_close(gram(x, Cauchy(2.0), backend=name), expected, 1e-6)
+        assert_matches_reference("hsic", (x, x.square()), name, kernel=Cauchy())
+        assert_bank_is_right(GramBank(2, 2, 9, Cauchy(2.0), keep_sum=True, backend=name), x)
+
+
+def test_a_subclass_is_known_by_its_function_and_not_by_its_name():
+    same = type("Renamed", (IMQ,), {})
+    other = type("Gaussian", (Cauchy,), {"value": staticmethod(lambda s: 1 / (2 + s))})
+    assert torch.equal(gram(X, same(2.0), backend="cpp"), gram(X, IMQ(2.0)))
+    assert gram(X, other(2.0))[0, 0] == 0.5

@@ -172,7 +172,9 @@ class Training:
 
     def __init__(self, name, device=DEVICE):
         classes, n, d = (30, 100, 70) if ON_GPU else (2, 4, 3)
-        self.bank = GramBank(classes, d, n, Gaussian(9.0), seed=0, backend=name).to(device)
+        self.bank = GramBank(classes, d, n, Gaussian(9.0), keep_sum=True, seed=0, backend=name).to(
+            device
+        )
         self.q, self.rows = (randn(n, d, seed=seed).to(device) for seed in (1, 2))
         self.labels = random_labels(n, classes).to(device)
 
@@ -216,7 +218,7 @@ def test_the_bank_never_waits_and_is_captured(name):
 def test_a_label_out_of_range_is_reported_by_a_later_call(name):
     step = Training(name)
     before = step.bank.queue.clone()
-    step.bank.enqueue(step.rows, step.labels - 100)
+    step.bank.enqueue(step.rows, step.labels - 200)
     torch.cuda.synchronize()
     with pytest.raises(ValueError, match="in an earlier batch"):
         step()

@@ -7,10 +7,11 @@ import pytest
 import torch
 from helpers import randn
 
-from hsic_kernels import IMQ, Gaussian, Linear, blocks, independence_test, null, reference
+from hsic_kernels import IMQ, Gaussian, Linear, independence_test, reference
 from hsic_kernels.backends import BACKENDS
-from hsic_kernels.backends.interface import Strip
-from hsic_kernels.problem import Operand
+from hsic_kernels.backends.base import Strip
+from hsic_kernels.engine import blocks
+from hsic_kernels.stats import null
 
 each_method = pytest.mark.parametrize("method", ["permutation", "gamma"])
 
@@ -25,7 +26,7 @@ def gamma_tail(value, mean, variance):
 
 
 @pytest.mark.parametrize("strips", [1, 3])
-@pytest.mark.parametrize("kernel", [Gaussian(), IMQ(2.0), Linear()], ids=lambda k: k.name)
+@pytest.mark.parametrize("kernel", [Gaussian(), IMQ(2.0), Linear()], ids=lambda k: type(k).__name__)
 def test_the_permutation_test_counts_as_the_textbook_does(backend, monkeypatch, kernel, strips):
     if strips > 1:  # The permutations come in two lots, too.
         monkeypatch.setattr(null, "STRIP_BYTES", 4 * 131 * 21)
@@ -38,7 +39,7 @@ def test_the_permutation_test_counts_as_the_textbook_does(backend, monkeypatch, 
     assert 0.05 < result.pvalue < 0.95
 
 
-@pytest.mark.parametrize("kernel", [Gaussian(), IMQ(0.5), Linear()], ids=lambda k: k.name)
+@pytest.mark.parametrize("kernel", [Gaussian(), IMQ(0.5), Linear()], ids=lambda k: type(k).__name__)
 def test_the_gamma_test_has_the_moments_of_all_permutations(backend, kernel):
     x, y = randn(6, 2), randn(6, 3, seed=1) ** 3
     found = traces(x, y, kernel, map(list, permutations(range(6))))
@@ -194,11 +195,11 @@ def test_the_gamma_test_needs_four_rows():
 
 
 def test_blocks_and_permutations_are_checked_before_a_pointer_crosses():
-    cpp, x = BACKENDS["cpp"], Operand(randn(1, 200, 2), None, "linear")
+    cpp, x = BACKENDS["cpp"], blocks.GramBlocks(randn(1, 200, 2), Linear.spec, None, "cpp")
     first, second = blocks.spans(200, 128)
     for rows, cols in (second, first), (slice(1, 64), second), (slice(0, 70), second):
         with pytest.raises(ValueError, match="no block"):
-            cpp.gram_block(x, rows, cols, torch.empty(128, 72))
+            x.write(rows, cols, torch.empty(128, 72))
     strip, totals = Strip(randn(2, 4).double(), 0), torch.zeros(1).double()
     for top, order in (0, [0, 1, 2, 4]), (0, [-1, 1, 2, 3]), (3, [0, 1, 2, 3]):
         with pytest.raises(ValueError, match="beyond 4 rows"):

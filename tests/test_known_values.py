@@ -5,7 +5,7 @@ import torch
 from helpers import assert_close, assert_matches_reference, randn
 from sklearn import datasets
 
-from hsic_kernels import Gaussian, Linear, cka, hsic, pairwise_cka, reference
+from hsic_kernels import IMQ, Gaussian, Linear, cka, hsic, pairwise_cka, reference
 
 # Returned in float64, on scikit-learn's data sets, by OODHSIC/conditional-i at 80217c1 and, for
 # the bandwidths other than 4, by hyppo 0.5.2's dHsic times n² / (n - 1)².
@@ -117,3 +117,21 @@ def test_a_negative_unbiased_value_is_not_clamped(backend):
     x, y = torch.tensor([0.0, 0, 1, 1]), torch.tensor([0.0, 1, 0, 1])
     got = hsic(x, y, Linear(), unbiased=True, backend=backend)
     assert got.item() == pytest.approx(-1 / 12, rel=1e-6)
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_the_reference_keeps_its_digits(unbiased):
+    i = torch.randperm(300, generator=torch.Generator().manual_seed(0))
+    ids, stamps, small = 4_100_000_000 + i, 7_300_000_000_000 + 3 * i, i.double()
+    assert reference.cka(ids, stamps, unbiased=unbiased).item() == pytest.approx(1, abs=1e-12)
+    linear = reference.hsic(small, 3 * small, Linear(), unbiased=unbiased).item()
+    assert reference.hsic(ids, stamps, Linear(), unbiased=unbiased).item() == pytest.approx(
+        linear, 1e-12
+    )
+    # So wide a kernel is the linear one, over sigma².
+    for kernel in Gaussian(1e12), IMQ(1e12):
+        got = reference.hsic(ids, stamps, kernel, unbiased=unbiased).item()
+        assert got * 1e48 == pytest.approx(linear, 1e-12)
+    centred = reference.gram(stamps, Linear(), centered=True)
+    assert centred[0, 0].item() == pytest.approx((3 * (small[0] - 149.5)).item() ** 2, 1e-12)
+    assert reference.cka(ids, ids * 0 + 5, unbiased=unbiased) == 0

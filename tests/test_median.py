@@ -1,17 +1,32 @@
 """The median rule."""
 
+from functools import partial
+
 import hard_inputs
 import pytest
 import torch
-from helpers import assert_close, randn, value_and_gradients
+from helpers import (
+    assert_close,
+    assert_matches_reference,
+    median_rule,
+    randn,
+    takes_float64,
+    use_backend,
+    value_and_gradients,
+)
 
-from hsic_kernels import Gaussian, gram, hsic, median, ops, reference
-from hsic_kernels.backends import BACKENDS
-from hsic_kernels.backends.cpp import CppBackend
+from hsic_kernels import Gaussian, gram, hsic, reference
+from hsic_kernels.backends.native.cpu import CppBackend
+from hsic_kernels.core import bandwidth
+
+
+def sigmas_and_slopes(x, backend):
+    sigmas = median_rule(x := x.detach().requires_grad_(), backend)
+    return sigmas.detach(), torch.autograd.grad(sigmas.sum(), x)[0]
 
 
 def assert_rule(x, backend):
-    sigma, slope = ops.median(x[None], backend, True)
+    sigma, slope = sigmas_and_slopes(x[None], backend)
     expected, (expected_slope,) = value_and_gradients(reference.median_sigma, [x.double()])
     assert_close(sigma[0], expected, 1e-12)
     assert_close(slope[0] * randn(seed=99), expected_slope, 1e-6)
@@ -41,14 +56,14 @@ def test_distances_over_many_orders_of_magnitude(backend):
 @pytest.fixture
 def sifting(monkeypatch):
     """With smaller blocks, fewer rows count as many."""
-    monkeypatch.setitem(BACKENDS, "cpp", CppBackend(block=256))
+    use_backend(monkeypatch, "cpp", CppBackend(block=256))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("case", hard_inputs.HARD)
 def test_cpp_sifts_many_rows_for_the_same_pair(sifting, case, dtype):
     x = hard_inputs.pair(case, 1601, 2)[0].to(dtype)
-    found, expected = (ops.median(x[None], name, True) for name in ("cpp", "torch"))
+    found, expected = (sigmas_and_slopes(x[None], name) for name in ("cpp", "torch"))
     assert_close(found[0], expected[0], 1e-12)
     assert_close(found[1], expected[1], 1e-6)
 
@@ -59,7 +74,7 @@ def test_cpp_finds_the_median_of_many_rows_where_a_sample_cannot(sifting):
     x[1, 3:] = 0  # Hardly any distance.
     x[2] = torch.logspace(-35, -15, 1601)[:, None]
     x[3], x[4, 700] = 1.5, torch.nan
-    found, expected = (ops.median(x, name, True) for name in ("cpp", "torch"))
+    found, expected = (sigmas_and_slopes(x, name) for name in ("cpp", "torch"))
     assert found[0].tolist() == pytest.approx(expected[0].tolist(), rel=1e-12, abs=0, nan_ok=True)
     for member in range(3):
         assert_close(found[1][member], expected[1][member], 1e-6)
@@ -67,14 +82,61 @@ def test_cpp_finds_the_median_of_many_rows_where_a_sample_cannot(sifting):
 
 def test_the_lower_median_of_the_distances_that_are_not_zero(backend):
     x = torch.tensor([0.0, 0, 1, 3, 7])  # Distances 1 1 2 3 3 4 6 7 7, and one 0.
-    assert ops.median(x.view(1, 5, 1), backend, False)[0].item() == 3
+    assert sigmas_and_slopes(x.view(1, 5, 1), backend)[0].item() == 3
     x = torch.tensor([0.0, 1, 3, 7])  # 1 2 3 4 6 7
-    assert ops.median(x.view(1, 4, 1), backend, False)[0].item() == 3
+    assert sigmas_and_slopes(x.view(1, 4, 1), backend)[0].item() == 3
 
 
 def test_tied_pairs_share_the_gradient(backend):
-    _, slope = ops.median(torch.tensor([0.0, 0, 0, 2]).view(1, 4, 1), backend, True)
+    _, slope = sigmas_and_slopes(torch.tensor([0.0, 0, 0, 2]).view(1, 4, 1), backend)
     assert slope.flatten().tolist() == pytest.approx([-1 / 3, -1 / 3, -1 / 3, 1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("noise", [1e-2, 1e-4])
+@pytest.mark.parametrize("name", ["hsic", "cka", "conditional_hsic"])
+def test_the_two_parts_of_a_gradient_cancel_before_they_are_rounded(backend, name, noise, dtype):
+    hot = torch.eye(2)[torch.arange(70) % 3 % 2]
+    y = hot + noise * randn(70, 2)
+    inputs = hot.to(dtype), y[None] if name == "conditional_hsic" else y
+    if name != "cka" or noise == 1e-2:  # Closer to 1, CKA's gradient is nothing but rounding.
+        assert_matches_reference(name, inputs, backend, [True, False], kernel=Gaussian())
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_the_same_for_a_gram_matrix(backend, centered):
+    hot = torch.eye(2)[torch.arange(70) % 3 % 2]
+    weights = hot @ hot.T + 1e-4 * randn(70, 70)
+    got, expected = (
+        torch.autograd.grad(
+            f(x := hot.to(dtype).requires_grad_(), centered=centered), x, weights.to(dtype)
+        )[0]
+        for f, dtype in (
+            (partial(gram, backend=backend), torch.float32),
+            (reference.gram, torch.float64),
+        )
+    )
+    assert_close(got, expected, 1e-4)
+
+
+@pytest.mark.large
+def test_the_same_where_the_rule_takes_a_sample(default_backend):
+    hot = torch.eye(2)[torch.arange(4200) % 3 % 2]
+    y = hot + 1e-3 * randn(4200, 2)
+    got, expected = (
+        value_and_gradients(partial(hsic, y=y, kernel_y=Gaussian(1.0), backend=name), [rows])[1][0]
+        for name, rows in ((default_backend, hot), ("cpp", hot.double()))
+    )
+    assert_close(got, expected, 1e-4)
+
+
+def test_only_many_ties_cost_float64(default_backend):
+    x, y = randn(2, 70, 5)
+    assert not takes_float64("paired", x, y, Gaussian(), default_backend)
+    assert not takes_float64("paired", x, (y > 0).float(), Gaussian(), default_backend)
+    assert takes_float64("paired", (x > 0).float(), y, Gaussian(), default_backend) == (
+        default_backend != "torch"
+    )
 
 
 def test_each_input_and_each_entry_has_its_own(backend):
@@ -108,7 +170,7 @@ def test_many_rows_use_the_documented_sample(default_backend):
 
 def test_the_sample_sees_periodic_and_rare_labels():
     periodic = (torch.arange(8192) % 2).view(1, -1, 1)
-    assert 0.45 < median.sample(periodic).float().mean() < 0.55
+    assert 0.45 < bandwidth.sample(periodic).float().mean() < 0.55
     rare = torch.zeros(8, 50_000, 1)
     rare[range(8), range(1000, 1008)] = 0.25
-    assert median.sample(rare).sum((1, 2)).tolist() == [0.25] * 8
+    assert bandwidth.sample(rare).sum((1, 2)).tolist() == [0.25] * 8

@@ -14,6 +14,7 @@ from helpers import run_python
 import hsic_kernels
 from hsic_kernels import __main__ as report
 from hsic_kernels.backends import BACKENDS
+from hsic_kernels.backends.native.cpu import CppProgram
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,13 +30,13 @@ def test_the_report_checks_each_back_end(capsys, monkeypatch):
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_the_report_catches_a_wrong_back_end(capsys, monkeypatch, factor):
-    original = BACKENDS["cpp"].gram_forward
+    original = CppProgram.forward
 
-    def wrong(x, centred, matrices):
-        original(x, centred, matrices)
-        matrices *= factor
+    def wrong(program, inputs, output, workspace):
+        original(program, inputs, output, workspace)
+        output *= factor if program.problem.mode == "gram" else 1
 
-    monkeypatch.setattr(BACKENDS["cpp"], "gram_forward", wrong)
+    monkeypatch.setattr(CppProgram, "forward", wrong)
     monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: "left out")
     assert report.main() == 1
     assert re.search(r"cpp +FAILED", capsys.readouterr().out)

@@ -7,8 +7,9 @@ import pytest
 import torch
 from helpers import KERNELS, assert_close, randn, value_and_gradients
 
-from hsic_kernels import IMQ, Gaussian, Linear, StreamingCKA, pairwise_cka, reference, sums
+from hsic_kernels import IMQ, Gaussian, Linear, StreamingCKA, pairwise_cka, reference
 from hsic_kernels.backends import BACKENDS
+from hsic_kernels.similarity import sums
 
 each_estimator = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
 
@@ -94,9 +95,9 @@ def test_a_layer_that_unbiased_centring_removes_gives_zero(backend):
 def test_each_block_is_computed_once(small_blocks, monkeypatch, widths, unbiased):
     seen, original = Counter(), BACKENDS["cpp"].gram_block
 
-    def spy(x, rows, cols, block):
-        seen[x.data.shape[2], rows.start, cols.start] += 1
-        original(x, rows, cols, block)
+    def spy(problem, inputs, rows, cols, block):
+        seen[problem.x.d, rows.start, cols.start] += 1
+        original(problem, inputs, rows, cols, block)
 
     monkeypatch.setattr(BACKENDS["cpp"], "gram_block", spy)
     pairwise_cka(network(150, [8, 9, 10]), widths and network(150, widths), unbiased=unbiased)

@@ -3,29 +3,40 @@
 import copy
 import io
 import itertools
+from functools import partial
 
 import hard_inputs
 import pytest
 import torch
-from helpers import KERNELS, assert_close, assert_matches_reference, randn, value_and_gradients
+from helpers import (
+    KERNELS,
+    assert_close,
+    assert_matches_reference,
+    randn,
+    run_forward,
+    spy_on_problems,
+    value_and_gradients,
+)
 from torch import nn
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
+import hsic_kernels
 from hsic_kernels import (
     IMQ,
     Gaussian,
+    GramBank,
     HSICLoss,
     Linear,
+    cka,
     conditional_hsic,
     gram,
     hsic,
     reference,
-    routes,
 )
-from hsic_kernels.backends import BACKENDS
-from hsic_kernels.backends.interface import Gradient, State
-from hsic_kernels.problem import Operand, Problem
+from hsic_kernels.core.spec import Inputs, Spec
+from hsic_kernels.engine import derivatives, operators
+from hsic_kernels.engine.plan import Plan
 
 FUNCTIONS = {
     "biased": lambda x, y, k, **options: hsic(x, y, k, **options),
@@ -74,13 +85,7 @@ def test_a_gradient_penalty():
 
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=4))[1:])
 def test_only_the_gradients_asked_for_are_computed(backend, needs, monkeypatch):
-    asked, original = [], BACKENDS[backend].hsic_backward
-
-    def spy(problem, state, incoming, to_x, to_y):
-        asked.append(tuple(out is not None for out in (*to_x, *to_y)))
-        original(problem, state, incoming, to_x, to_y)
-
-    monkeypatch.setattr(BACKENDS[backend], "hsic_backward", spy)
+    problems = spy_on_problems(monkeypatch, backend)
     inputs = randn(70, 64), torch.tensor(9.0), randn(2, 70, 3, seed=1), torch.tensor([2.0])
     _, got = value_and_gradients(
         lambda x, a, y, b: hsic(x, y, Gaussian(a), IMQ(b), backend=backend), inputs, needs
@@ -88,7 +93,8 @@ def test_only_the_gradients_asked_for_are_computed(backend, needs, monkeypatch):
     _, expected = value_and_gradients(
         lambda x, a, y, b: reference.hsic(x, y, Gaussian(a), IMQ(b)), inputs, needs
     )
-    assert asked == [needs]
+    ((x, y),) = (problem.operands for problem in problems)
+    assert (x.needs_grad, x.needs_sigma_grad, y.needs_grad, y.needs_sigma_grad) == needs
     for pair in zip(got, expected, strict=True):
         assert_close(*pair, 1e-4)
 
@@ -128,23 +134,22 @@ def test_opcheck(default_backend, given_sigma, kernel):
     sigma = None
     if given_sigma and kernel != "linear":
         sigma = torch.tensor([6.0], dtype=torch.float64, requires_grad=True)
-    operators = torch.ops.hsic_kernels
-    arguments = x, sigma, y, sigma, kernel, kernel, False, given_sigma, False, default_backend
-    torch.library.opcheck(operators.hsic, arguments)
-    torch.library.opcheck(operators.gram, (y, sigma, kernel, given_sigma, default_backend))
+    kernel = KERNELS[kernel](6.0).spec
+    for mode, second in ("class_mean" if given_sigma else "paired", y), ("centered_gram", None):
+        spec = Spec(mode, kernel, kernel, False, default_backend).flatten()
+        inputs = x, second, sigma, None if second is None else sigma
+        torch.library.opcheck(operators.evaluate, ("", *inputs, *spec))
 
 
 def test_opcheck_of_the_opaque_operators(default_backend):
-    operators, sigma = torch.ops.hsic_kernels, torch.tensor([6.0], dtype=torch.float64)
-    x, y = randn(1, 64, 64), randn(3, 64, 5, seed=1)
-    pair = x, sigma, y, sigma, "gaussian", "imq", False, True, False, default_backend
-    one = y, sigma, "imq", True, default_backend
-    values, *state = operators.hsic_forward(True, *pair)
-    torch.library.opcheck(operators.hsic_forward, (True, *pair))
-    torch.library.opcheck(operators.hsic_backward, (values, [True, False] * 2, *state, *pair))
-    torch.library.opcheck(operators.gram_forward, one)
-    torch.library.opcheck(operators.gram_backward, (randn(3, 64, 64), [True, True], *one))
-    torch.library.opcheck(operators.median, (y, default_backend, True))
+    sigma = torch.tensor([6.0], dtype=torch.float64)
+    x, y = randn(1, 64, 64).bfloat16(), randn(3, 64, 5, seed=1)
+    for mode, inputs in ("class_mean", (x, y, sigma, None)), ("gram", (y, None, sigma, None)):
+        spec = Spec(mode, Gaussian.spec, IMQ.spec, False, default_backend).flatten()
+        rest = [True, False, True, False], *inputs, *spec
+        output, kept = operators.forward(1 << 20, *rest)
+        torch.library.opcheck(operators.forward, (0, *rest))
+        torch.library.opcheck(operators.backward, (output, kept, *rest))
 
 
 def mixture(x, bank, sigma, backend):
@@ -191,7 +196,7 @@ def test_the_compilers_cache_key_names_this_code():
     torch.compiler.reset()
     compiled = torch.compile(mixture, backend=lambda graph, _: graphs.append(graph.code) or graph)
     compiled(randn(8, 2), randn(3, 8, 2), torch.tensor(1.0), "auto")
-    assert graphs[0].count(routes.REVISION) == 4
+    assert graphs[0].count(operators.REVISION) == 4
 
 
 def test_a_bad_tensor_bandwidth_gives_nan_under_compile(default_backend):
@@ -237,26 +242,131 @@ def dual(function, x):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.flip(0)))).tangent
 
 
-TRANSFORMS = {
-    "grad": lambda f, x: torch.func.grad(f)(x),
-    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+FORWARD_MODE = {
     "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.flip(0),))[1],
-    "vmap": lambda f, x: torch.func.vmap(f)(torch.stack([x, x.square()])),
     "forward mode": dual,
     "vectorised jacobian": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
 }
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_transforms_are_right_or_raise(name):
+@pytest.mark.parametrize("name", FORWARD_MODE)
+def test_other_transforms_are_right_or_raise(name):
     x, y = randn(2, 12, 3)
-    expected = TRANSFORMS[name](lambda x: reference.hsic(x, y, Gaussian(2.0)), x)
+    expected = FORWARD_MODE[name](lambda x: reference.hsic(x, y, Gaussian(2.0)), x)
     try:
-        got = TRANSFORMS[name](lambda x: hsic(x, y, Gaussian(2.0)), x)
+        got = FORWARD_MODE[name](lambda x: hsic(x, y, Gaussian(2.0)), x)
     except RuntimeError:
         return
     assert_close(got, expected, 1e-4)
+
+
+def with_gradients(function, x, y, sigma):
+    """Joins the value and all three gradients. Each of the three arguments may be mapped."""
+
+    def total(*inputs):
+        value = function(*inputs).flatten()
+        return value @ torch.linspace(1, 2, len(value), dtype=value.dtype) + 0 * inputs[1].sum()
+
+    gradients, value = torch.func.grad_and_value(total, (0, 1, 2))(x, y, sigma)
+    return torch.cat([t.flatten().float() for t in (value, *gradients)])
+
+
+MAPPED = {
+    "hsic": lambda m, x, y, s, **o: m.hsic(x, y, Gaussian(s), IMQ(), **o),
+    "cka": lambda m, x, y, s, **o: m.cka(x, y, Linear(), IMQ(s), unbiased=True, **o),
+    "linear": lambda m, x, y, s, **o: m.hsic(x[:, 0], y[0], Linear(), **o) * s,
+    "conditional_hsic": lambda m, x, y, s, **o: m.conditional_hsic(x, y, Gaussian(s), **o),
+    "gram": lambda m, x, y, s, **o: m.gram(x, **o) + m.gram(y, IMQ(s), centered=True, **o),
+}
+
+
+@pytest.mark.parametrize(
+    "dims", [(0, None, None), (None, 1, None), (None, None, 0), (2, 0, 0)], ids=str
+)
+@pytest.mark.parametrize("name", MAPPED)
+def test_vmap_and_grad(default_backend, name, dims):
+    stacks = randn(3, 40, 4), randn(3, 2, 40, 3, seed=1), torch.tensor([2.0, 3.0, 4.0])
+    inputs = [
+        t[0] if dim is None else t.movedim(0, dim) for t, dim in zip(stacks, dims, strict=True)
+    ]
+    entries = [
+        [t[0 if dim is None else i] for t, dim in zip(stacks, dims, strict=True)] for i in range(3)
+    ]
+    ours, exact = (
+        partial(MAPPED[name], hsic_kernels, backend=default_backend),
+        partial(MAPPED[name], reference),
+    )
+    expected = torch.stack([exact(*entry) for entry in entries])
+    assert_close(torch.func.vmap(ours, dims)(*inputs), expected, 1e-5)
+    expected = torch.stack([with_gradients(exact, *entry) for entry in entries])
+    assert_close(torch.func.vmap(partial(with_gradients, ours), dims)(*inputs), expected, 1e-4)
+
+
+def test_vmap_is_one_call_and_grad_stores_no_matrix(monkeypatch):
+    monkeypatch.setattr(derivatives, "output", None)
+    problems, (x, y) = spy_on_problems(monkeypatch, "cpp"), randn(2, 5, 30, 3)
+    got = torch.func.vmap(torch.func.grad(hsic))(x, y)
+    assert {problem.outputs for problem in problems} == {5}
+    assert torch.equal(got, torch.autograd.grad(hsic(x.requires_grad_(), y).sum(), x)[0])
+
+
+NESTED = {
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+    "backward through vmap": lambda f, x: value_and_gradients(
+        lambda x: torch.func.vmap(f)(torch.stack([x, x.square()])), [x]
+    )[1][0],
+    "grad of vmap": lambda f, x: torch.func.grad(
+        lambda x: torch.func.vmap(f)(torch.stack([x, x.square()])).sum()
+    )(x),
+    "vmap of vmap": lambda f, x: torch.func.vmap(torch.func.vmap(f))(x * randn(2, 3, 1, 3)),
+    "grad of grad": lambda f, x: torch.func.grad(lambda x: torch.func.grad(f)(x).square().sum())(x),
+    "jacrev of jacrev": lambda f, x: torch.func.jacrev(torch.func.jacrev(f))(x),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_nested_transforms(name):
+    x, y = randn(2, 12, 3)
+    got, expected = (
+        NESTED[name](lambda x, f=f: f(x, y, Gaussian(2.0)), x) for f in (hsic, reference.hsic)
+    )
+    assert_close(got, expected, 1e-4)
+
+
+def test_transforms_of_a_bank():
+    bank, q = GramBank(3, 4, 12, Gaussian(2.0), seed=0), randn(5, 12, 4)
+    for bank.keep_sum in True, False:
+        (expected,) = torch.autograd.grad(bank.hsic(leaf := q.clone().requires_grad_()).sum(), leaf)
+        assert_close(torch.func.vmap(torch.func.grad(bank.hsic))(q), expected, 1e-6)
+
+
+EXPORTED = {
+    "cka": lambda x, y: cka(x, y),
+    "linear": lambda x, y: hsic(x, y, Linear(), unbiased=True),
+    "median": lambda x, y: hsic(x, y),
+    "conditional": lambda x, y: conditional_hsic(x, torch.stack([y, y.sin()]), IMQ(2.0)),
+    "gram": lambda x, y: gram(x, centered=True)[0].square().sum() + y.sum(),
+}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", EXPORTED)
+def test_one_export_serves_every_n(name, strict):
+    class Model(nn.Module):
+        def forward(self, x, y):
+            return EXPORTED[name](x, y)
+
+    rows = {0: torch.export.Dim("n", min=4, max=100_000)}
+    example = randn(20, 65).requires_grad_(), randn(20, 3)
+    exported = torch.export.export(Model(), example, dynamic_shapes=(rows, rows), strict=strict)
+    for n in 4, 70, 4200:
+        inputs = randn(n, 65), randn(n, 3, seed=1)
+        (got, slopes), (expected, wanted) = (
+            value_and_gradients(f, inputs) for f in (exported.module(), Model())
+        )
+        assert all(map(torch.equal, (got, *slopes), (expected, *wanted)))
+    assert torch.equal(exported.run_decompositions().module()(*inputs), expected)
 
 
 def test_a_given_bandwidth_reads_nothing_back_from_the_device():
@@ -268,13 +378,12 @@ def test_a_given_bandwidth_reads_nothing_back_from_the_device():
     )
     assert [t.shape for t in (value, *gradients)] == [(2,), x.shape, y.shape, (1,)]
     # The operators only allocate on that device, so the back end is called directly too.
-    for average in False, True:
-        problem = Problem(Operand(x, sigma, "gaussian"), Operand(y, sigma, "imq"), False, average)
-        state, to = State(sigma.new_empty(2, 2, 70), x[:0], x[:0]), Gradient(x, sigma.repeat(2))
-        BACKENDS["torch"].hsic_forward(problem, value, state)
-        BACKENDS["torch"].hsic_backward(problem, state, value, to, to)
-    BACKENDS["torch"].gram_forward(problem.x, True, x.new_empty(2, 70, 70))
-    BACKENDS["torch"].gram_backward(problem.x, True, x.new_empty(2, 70, 70), to)
+    for mode in "paired", "class_mean", "cka", "centered_gram":
+        inputs = Inputs(x, None, sigma, None) if "gram" in mode else Inputs(x, y, sigma, 2.0)
+        spec = Spec(mode, Gaussian.spec, IMQ.spec, mode == "cka", "torch")
+        plan = Plan(spec, inputs, (True, inputs.y is not None, True, False))
+        output, workspace, *_ = run_forward(plan, inputs)
+        assert plan.backward(inputs, workspace, output)[0].shape == x.shape
 
 
 def test_the_loss_module():

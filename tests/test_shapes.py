@@ -4,10 +4,16 @@ import itertools
 
 import pytest
 import torch
-from helpers import KERNELS, assert_close, assert_matches_reference, randn, value_and_gradients
+from helpers import (
+    KERNELS,
+    assert_close,
+    assert_matches_reference,
+    randn,
+    spy_on_problems,
+    value_and_gradients,
+)
 
 from hsic_kernels import IMQ, Gaussian, Linear, conditional_hsic, gram, hsic, reference
-from hsic_kernels.backends import BACKENDS
 
 SIZES = [(2, 1), (2, 17), (3, 2), (4, 1), (15, 15), (16, 16), (17, 33), (63, 7), (64, 64)]
 SIZES += [(65, 65), (129, 1), (193, 129), (9, 1031)]
@@ -107,7 +113,7 @@ def test_strided_input(backend, layout, kernel):
     ],
     ids=["expanded", "transposed", "stepped"],
 )
-def test_strided_incoming_gradients(backend, use):
+def test_strided_output_gradients(backend, use):
     x, y = randn(2, 3, 70, 4)
     for ours, theirs in (
         (lambda a: hsic(a, y, backend=backend), lambda a: reference.hsic(a, y)),
@@ -120,21 +126,10 @@ def test_strided_incoming_gradients(backend, use):
 
 
 def test_a_batch_of_stride_zero_reaches_the_back_end_once(default_backend, monkeypatch):
-    seen, implementation = [], BACKENDS[default_backend]
-
-    def spy(method, members):
-        original = getattr(implementation, method)
-        monkeypatch.setattr(
-            implementation, method, lambda *x: seen.append(members(x[0])) or original(*x)
-        )
-
-    spy("median", lambda x: x.members)
-    spy("gram_forward", lambda x: x.members)
-    spy("hsic_forward", lambda problem: problem.x.members * problem.y.members)
-    x = randn(20, 3).expand(4, 20, 3)
+    problems, x = spy_on_problems(monkeypatch, default_backend), randn(20, 3).expand(4, 20, 3)
     assert hsic(x, x, backend=default_backend).shape == (4,)
-    assert gram(x.requires_grad_(), backend=default_backend).shape == (4, 20, 20)
-    assert seen == [1] * 5
+    assert gram(x, Gaussian(torch.ones(1).expand(4)), backend=default_backend).shape == (4, 20, 20)
+    assert [x.members for problem in problems for x in problem.operands] == [1] * 3
 
 
 def test_a_bandwidth_for_each_entry(backend):
@@ -171,6 +166,19 @@ def test_sixteen_bit_input(backend, dtype, kernel):
     for got, wanted in zip(gradients, expected_gradients, strict=True):
         assert got.dtype == dtype
         assert_close(got, wanted, torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("power", [-140, -26, -18, 0, 17, 22])
+def test_sixteen_bit_gradients_round_as_pytorch_does(backend, dtype, power):
+    x, y = randn(70, 33).to(dtype), randn(70, 3, seed=1)
+    got, wide = (
+        torch.autograd.grad(
+            hsic(t, y, Gaussian(8.0), backend=backend), t, torch.tensor(2.0 ** (power + 12))
+        )[0]
+        for t in (x.clone().requires_grad_(), x.float().requires_grad_())
+    )
+    assert torch.equal(got, wide.to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64])

@@ -1,12 +1,14 @@
 """Repeatability, and sharing the work between threads."""
 
+import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import hard_inputs
 import pytest
 import torch
-from helpers import assert_close, assert_matches_reference, randn, value_and_gradients
+from helpers import assert_close, assert_matches_reference, randn, run_python, value_and_gradients
 
 from hsic_kernels import Gaussian, conditional_hsic, gram, hsic
 
@@ -79,3 +81,70 @@ def test_denormals_work_again_after_a_call(threads):
     x = randn(300, 40)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(fresh).result() == 1 << 19
+
+
+LONG_CALLS = {
+    "forward": "hsic(x, x, Gaussian(9.0))",
+    "median": "hsic(wide, wide)",
+    "gram": "gram(wide, Linear())",
+    "covariances": "hsic(tall, tall, Linear())",
+    "bank": "GramBank(4, 2048, 4096, Gaussian(9.0), keep_sum=True)",
+}
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that signals")
+@pytest.mark.parametrize("name", LONG_CALLS)
+def test_a_signal_stops_a_long_call(name):
+    """Python runs a handler inside the call or after it. Only the first leaves no result."""
+    script = f"""
+import signal, torch
+from hsic_kernels import *
+from hsic_kernels.backends import BACKENDS
+x, row = torch.randn(400_000, 16), torch.randn(100_000)
+wide, tall = row.unfold(0, 95_905, 1), torch.randn(400_000).unfold(0, 4096, 1)
+before, library = hsic(x[:300], x[:300]), BACKENDS["cpp"].library
+def timed(function):
+    def call(*arguments):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        outcomes.extend(map(function, *([a] for a in arguments)))
+    return call
+outcomes, originals = [], (library.forward, library.bank_rebuild)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+library.forward, library.bank_rebuild = map(timed, originals)
+try:
+    {LONG_CALLS[name]}
+except KeyboardInterrupt:
+    library.forward = originals[0]
+    print(outcomes, bool(hsic(x[:300], x[:300]) == before))
+"""
+    assert run_python("-c", script, timeout=600).stdout == "[] True\n"
+
+
+def test_a_handler_that_returns_lets_the_call_go_on():
+    x, seen = randn(20_000, 16), []
+    expected = hsic(x, x, Gaussian(4.0))
+    before = signal.signal(signal.SIGVTALRM, lambda *_: seen.append(hsic(x[:9], x[:9])))
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.01, 0.01)
+        assert torch.equal(hsic(x, x, Gaussian(4.0)), expected)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert {float(value) for value in seen} == {float(hsic(x[:9], x[:9]))}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_pool_after_a_call_in_the_parent():
+    script = """
+import multiprocessing, torch
+from hsic_kernels import *
+torch.set_num_threads(2)
+x = torch.randn(600, 3)
+bank = GramBank(2, 3, 600, Gaussian(2.0), keep_sum=True)
+def work(_):
+    return tuple(independence_test(x, x.sin(), permutations=39, seed=0)), float(bank.hsic(x))
+expected = work(0)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(pool.map_async(work, range(4)).get(120) == [expected] * 4, work(0) == expected)
+"""
+    assert run_python("-c", script, timeout=300).stdout == "True True\n"

@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import hard_inputs
@@ -18,6 +19,8 @@ from helpers import (
     assert_matches_reference,
     randn,
     random_labels,
+    run_forward,
+    use_backend,
     value_and_gradients,
 )
 from remote import Remote
@@ -27,20 +30,22 @@ from hsic_kernels import (
     Gaussian,
     GramBank,
     Linear,
-    blocks,
+    cka,
     conditional_hsic,
     gram,
     hsic,
     reference,
 )
-from hsic_kernels import labels as label_checks
-from hsic_kernels.backends import BACKENDS, choose, interface
-from hsic_kernels.backends.interface import Gradient, State
+from hsic_kernels.backends import BACKENDS, base, choose
 from hsic_kernels.backends.triton import TritonBackend
 from hsic_kernels.backends.triton.settings import LARGE, TABLE, Tiling, look_up
-from hsic_kernels.estimators import Estimator
-from hsic_kernels.ledger import Bank
-from hsic_kernels.problem import Operand, Problem
+from hsic_kernels.bank import labels as label_checks
+from hsic_kernels.core import private
+from hsic_kernels.core.estimators import Estimator
+from hsic_kernels.core.fixed_point import Bank
+from hsic_kernels.core.spec import Inputs, Spec
+from hsic_kernels.engine import blocks
+from hsic_kernels.engine.plan import Plan
 
 if "triton" not in VARIANTS:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
@@ -59,7 +64,7 @@ def use(monkeypatch):
 
     def use(**changes):
         backend = TritonBackend(lambda *size: replace(interpreter.quick(*size), **changes))
-        monkeypatch.setitem(BACKENDS, "triton", backend)
+        use_backend(monkeypatch, "triton", backend)
 
     return use
 
@@ -123,10 +128,10 @@ def spy_on_launches(monkeypatch, really=True):
 def test_usual_inputs_stay_on_the_tensor_cores(backend, monkeypatch, case, dtype):
     launches = spy_on_launches(monkeypatch)
     x, y, sigma = hard_inputs.pair(case, 100, 40, dependence=0)
-    hsic(x.to(dtype), y.to(dtype), Gaussian(sigma), backend=backend)
-    _, _, flags, doubt, *_ = {name: arguments for name, _, arguments in launches}["collect"]
+    hsic(x.to(dtype).requires_grad_(), y.to(dtype), Gaussian(sigma), backend=backend)
+    _, _, flags, needs_float64, *_ = {name: arguments for name, _, arguments in launches}["collect"]
     assert flags.tolist()[1:3] == [0, 1]  # No program summed exactly, and the value is trusted.
-    assert doubt[0] == 0
+    assert needs_float64[0] == 0
 
 
 SHIPPED = list(
@@ -149,7 +154,7 @@ def test_shipped_tiles_stay_in_bounds_in_any_order(backend, use, tilings):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_other_shipped_kernels_stay_in_bounds(monkeypatch, dtype):
-    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    use_backend(monkeypatch, "triton", TritonBackend())
     x, bank = randn(35, 5, dtype=dtype), randn(2, 35, 3, seed=1, dtype=dtype)
     with interpreter.strictly():
         assert_matches_reference("conditional_hsic", (x, bank), "triton", [True, False])
@@ -158,21 +163,23 @@ def test_the_other_shipped_kernels_stay_in_bounds(monkeypatch, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_cka_and_blocks_stay_in_bounds(monkeypatch, dtype):
-    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    use_backend(monkeypatch, "triton", TritonBackend())
     x, y = randn(70, 3, dtype=dtype), randn(70, 2, seed=1, dtype=dtype)
     with interpreter.strictly():
         assert_matches_reference("cka", (x[:19], y[:19]), "triton", unbiased=True)
-        operand = Operand(x[None], None, "linear")
+        operand = blocks.GramBlocks(x[None], Linear.spec, None, "triton")
         parts = blocks.spans(70, 64)
-        whole = torch.cat([blocks.strip(operand, rows, parts, "triton") for rows in parts])
+        whole = torch.cat([operand.strip(rows, parts) for rows in parts])
     assert_close(Estimator.of(70).centre(whole), reference.gram(x, Linear(), centered=True), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_bank_stays_in_bounds_in_any_order(monkeypatch, dtype):
-    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    use_backend(monkeypatch, "triton", TritonBackend())
     monkeypatch.setattr(label_checks, "check", mock.Mock())
-    bank = GramBank(2, 33, 35 if dtype == torch.float32 else 3, IMQ(6.0), seed=0).to(dtype)
+    bank = GramBank(2, 33, 35 if dtype == torch.float32 else 3, IMQ(6.0), keep_sum=True, seed=0).to(
+        dtype
+    )
     twin, rows, labels = copy.deepcopy(bank), randn(18, 33, seed=1), random_labels(18, 2)
     rows[4, 32], bank.cursor[0], twin.cursor[0] = torch.inf, 33, 33
     twin.enqueue(rows, labels)
@@ -224,7 +231,7 @@ def test_the_exact_route_needs_no_kept_records(use):
     [(hsic, 1, 64, 128), (hsic, 1, 512, 512), (conditional_hsic, 100, 256, 128)],
 )
 def test_training_sizes_take_six_launches(monkeypatch, function, classes, n, d):
-    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    use_backend(monkeypatch, "triton", TritonBackend())
     launches = spy_on_launches(monkeypatch, really=False)
     x, y = torch.empty(n, d), torch.empty(classes, n, d)
     value_and_gradients(lambda *x: function(*x, Gaussian(1.0), backend="triton"), (x, y))
@@ -235,48 +242,52 @@ def test_training_sizes_take_six_launches(monkeypatch, function, classes, n, d):
     assert programs["sum_tiles"] >= min(classes * (n // 64) ** 2 // 2, 132)
 
 
-def on_meta(n, d, dtype):
+def on_meta(mode, n, d, dtype, sigma):
     """Forward and backward on tensors that have no values, so reading one back would raise."""
-    backend, sigma = TritonBackend(), torch.empty(1, dtype=torch.float64, device="meta")
-    x = Operand(torch.empty(1, n, d, dtype=dtype, device="meta"), sigma, "gaussian")
-    problem, values = Problem(x, x, False, False), sigma.new_empty(1, dtype=x.dtype)
-    kept = (interface.allocate(sigma, (size,), x.dtype) for size in backend.kept_sizes(problem))
-    state = State(interface.allocate(sigma, (1, 2, n), torch.float64), *kept)
-    to = Gradient(values.new_empty(1, n, d), sigma)
-    backend.hsic_forward(problem, values, state)
-    backend.hsic_backward(problem, state, values, to, to)
-    return backend, x, to
+    x, alone = torch.empty(1, n, d, dtype=dtype, device="meta"), "gram" in mode
+    inputs = Inputs(x, None, sigma, None) if alone else Inputs(x, x, sigma, sigma)
+    needs = True, not alone, torch.is_tensor(sigma), torch.is_tensor(sigma) and not alone
+    plan = Plan(Spec(mode, Gaussian.spec, Gaussian.spec, False, "triton"), inputs, needs)
+    output, workspace, *_ = run_forward(plan, inputs)
+    plan.backward(inputs, workspace, output)
+    return x
 
 
+@pytest.fixture
+def on_any_device(monkeypatch):
+    use_backend(monkeypatch, "triton", TritonBackend())
+    monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: None)
+
+
+@pytest.mark.usefixtures("on_any_device")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_nothing_is_read_back_from_the_device(monkeypatch, dtype):
     monkeypatch.setattr(launch, "run", mock.Mock())
-    backend, x, to = on_meta(100, 5, dtype)
-    matrices = to.data.new_empty(1, 100, 100)
-    backend.gram_forward(x, True, matrices)
-    backend.gram_backward(x, True, matrices, to)
-    backend.median(x, to.sigma, to.data)
-    labels = to.data.new_empty(100, dtype=torch.int64)
-    bank = Bank(x.data, labels.new_empty(100, 100, 4), "imq", 1.0)
+    for mode in "paired", "cka", "centered_gram":
+        for sigma in 2.0, torch.empty(1, device="meta"), None:
+            x = on_meta(mode, 5000, 5, dtype, sigma)[:, :100]
+    backend, labels = BACKENDS["triton"], x.new_empty(100, dtype=torch.int64)
+    bank = Bank(x, labels.new_empty(100, 100, 4), IMQ.spec, 1.0)
     backend.bank_rebuild(bank)
-    backend.bank_enqueue(bank, labels[:1], x.data[0], labels)
-    backend.bank_mean(bank, matrices[0].double())
-    assert launch.run.call_count > 18
+    backend.bank_enqueue(bank, labels[:1], x[0], labels)
+    backend.bank_mean(bank, x.new_empty(100, 100, dtype=torch.float64))
+    assert launch.run.call_count > 50
 
 
+@pytest.mark.usefixtures("on_any_device")
 def test_a_million_rows_allocate_under_two_gibibytes(monkeypatch):
     live, peak = {}, [0]
 
     def allocate(like, shape, dtype):
         tensor = like.new_empty(shape, dtype=dtype)
-        live[id(tensor)] = math.prod(shape) * dtype.itemsize
+        live[id(tensor)] = math.prod(shape) * dtype.itemsize * (len(shape) < 3)  # Not gradients.
         weakref.finalize(tensor, live.pop, id(tensor))
         peak[0] = max(peak[0], sum(live.values()))
         return tensor
 
-    monkeypatch.setattr(interface, "allocate", allocate)
+    monkeypatch.setattr(base, "allocate", allocate)
     monkeypatch.setattr(launch, "run", lambda *_: None)
-    on_meta(1_000_000, 128, torch.float32)
+    on_meta("paired", 1_000_000, 128, torch.float32, torch.empty(1, device="meta"))
     assert 1e9 < peak[0] < 2 << 30
 
 
@@ -291,7 +302,7 @@ def test_who_gets_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     assert choose("auto", gpu) == "torch"  # Never the interpreter.
     monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setitem(BACKENDS, "triton", TritonBackend())
+    use_backend(monkeypatch, "triton", TritonBackend())
     assert choose("auto", gpu) == "triton"
     assert look_up(89, LARGE) == look_up(86, LARGE)
     with pytest.raises(RuntimeError, match="NVIDIA GPUs, and the input is on cpu"):
@@ -303,7 +314,47 @@ def test_who_gets_it(monkeypatch):
 
 
 def test_the_bridge_that_takes_the_suite_to_a_gpu(monkeypatch):
-    monkeypatch.setitem(BACKENDS, "triton", Remote(BACKENDS["triton"], torch.device("cpu")))
+    use_backend(monkeypatch, "triton", Remote(BACKENDS["triton"], torch.device("cpu")))
     x, y = randn(9, 30).T[1:].expand(2, 29, 9), randn(2, 29, 3)
     assert_matches_reference("hsic", (x, y), "triton")
     assert_matches_reference("gram", (y,), "triton", centered=True)
+
+
+def test_a_replay_passes_what_tritons_own_launch_would(monkeypatch):
+    """Each pass runs both ways, on the same blocks. The interpreter's way gets tensors."""
+    launches, replayed, run = spy_on_launches(monkeypatch, really=False), [], launch.Recording.run
+
+    def both_ways(recording, like, *values):
+        scratch, own = torch.zeros(recording.scratch.nbytes, dtype=torch.uint8), launch.run
+        with monkeypatch.context() as patch:
+            patch.setattr(base, "allocate", lambda *_: scratch)
+            run(recording, like, *values)
+        monkeypatch.setattr(launch, "run", lambda kernel, *_, warmup: kernel)
+        launch.Replay(recording.launches)(7, (scratch, *values))
+        monkeypatch.setattr(launch, "run", own)
+
+    def launcher(kernel, programs):
+        return lambda stream, arguments: replayed.append(
+            (kernel.__name__, programs, arguments[:-1])
+        )
+
+    monkeypatch.setattr(launch.Recording, "run", both_ways)
+    monkeypatch.setattr(private, "triton_launcher", launcher)
+    x, y = randn(20, 3), randn(2, 20, 5)
+    for kernel in Gaussian(), IMQ(3), Gaussian(torch.tensor(2.0)):
+        for function, inputs in (
+            (hsic, (x, y)),
+            (cka, (x, y)),
+            (conditional_hsic, (x, y)),
+            (gram, [y]),
+        ):
+            value_and_gradients(partial(function, kernel=kernel, backend="triton"), inputs)
+    GramBank(2, 3, 20, IMQ(2.0), keep_sum=True, backend="triton").enqueue(x, random_labels(20, 2))
+
+    def addresses(item):
+        if isinstance(item, tuple | list):
+            return tuple(map(addresses, item))
+        return item.data_ptr() if torch.is_tensor(item) else item
+
+    assert len(launches) > 80
+    assert addresses(replayed) == addresses(launches)

@@ -117,7 +117,6 @@ class Bench:
     def setting(self, field: str, changes: Result, dtype: str, *shape: int) -> Result:
         """`throughput` with one of the tilings changed, as a ratio to the shipped settings."""
         q, bank, sigma = self._features(*shape, dtype)
-        loss, shipped = self._fused(bank, sigma, "triton"), BACKENDS["triton"]
         family = "single" if dtype == "bfloat16" else "split"
 
         def choose(capability: int, n: int) -> Settings:
@@ -126,16 +125,15 @@ class Bench:
             tiling: Tiling = replace(getattr(products, field), **changes)
             return replace(settings, **{family: products._replace(**{field: tiling})})
 
-        def step(backend: Any) -> None:
-            BACKENDS["triton"] = backend
-            timing.value_and_gradient(loss, q)
-
+        # Plans are cached by the back end's name, so each setting has a name of its own.
+        BACKENDS[name := f"triton {field} {changes} {dtype}"] = TritonBackend(choose)
         try:
-            BACKENDS["triton"] = changed = TritonBackend(choose)
-            result = _check(loss, q, self._exact(q, bank, sigma), _CONTRACT[dtype])
-            old, new = self._interleave([partial(step, shipped), partial(step, changed)])
+            shipped, changed = (self._fused(bank, sigma, each) for each in ("triton", name))
+            result = _check(changed, q, self._exact(q, bank, sigma), _CONTRACT[dtype])
+            steps = [partial(timing.value_and_gradient, loss, q) for loss in (shipped, changed)]
+            old, new = self._interleave(steps)
         finally:
-            BACKENDS["triton"] = shipped
+            del BACKENDS[name]
         return result | {"seconds": median(new), "times_shipped": timing.ratio(old, new)}
 
     def _features(self, classes: int, n: int, d: int, dtype: str) -> tuple[Tensor, Tensor, float]:

@@ -13,7 +13,8 @@ from torch import Tensor
 import hsic_kernels
 from hsic_kernels import IMQ, Gaussian, GramBank, Linear, reference
 from hsic_kernels.backends import BACKENDS
-from hsic_kernels.backends.cuda import CudaBackend
+from hsic_kernels.backends.native.cuda import CudaBackend
+from hsic_kernels.engine import plan
 
 
 def tour(device: torch.device, backend: str) -> None:
@@ -47,7 +48,7 @@ def tour(device: torch.device, backend: str) -> None:
     visit("hsic", x[:35, :3].double(), classes[:, :35], kernel=Linear(), unbiased=True)
     visit("gram", x[:35, :3].double(), kernel=IMQ(2.0))
 
-    bank = GramBank(2, 5, 6, Gaussian(3.0), seed=0, backend=backend).to(device)
+    bank = GramBank(2, 5, 6, Gaussian(3.0), keep_sum=True, seed=0, backend=backend).to(device)
     bank.enqueue(classes[0, :9].to(device), torch.arange(9, device=device) % 2)
     exact = partial(reference.conditional_hsic, bank=bank.queue.cpu(), kernel=Gaussian(3.0))
     compare(bank.hsic, exact, x[:6])
@@ -58,4 +59,5 @@ if __name__ == "__main__":
     tour(place, name)
     # Again with a region for each tile, and one block for all tasks in float64.
     BACKENDS["cuda"] = CudaBackend(budget=0, blocks=1)
+    plan.CACHE.clear()
     tour(place, name)

@@ -1,9 +1,9 @@
-// What Python hands to the kernels: pointers, sizes and strides, all checked before they get here.
+// What call.h hands to the passes over tiles: pointers, sizes and strides.
 #pragma once
 
 #include <algorithm>
 
-#include "../shared/types.h"
+#include "../shared/ranges.h"
 
 namespace hsic {
 
@@ -20,7 +20,7 @@ struct Input {
   const T* rows(Index member) const {
     return static_cast<const T*>(data) + member * batch_stride;
   }
-  bool given() const { return kernel == Kernel::given; }
+  bool given() const { return kernel.given(); }
   double bandwidth(Index member) const { return sigma ? sigma[member * sigma_stride] : 1.0; }
 };
 
@@ -29,14 +29,17 @@ struct Resources {
   Index block;  // Rows of the square of the Gram matrix that is worked on at once: whole tiles.
 };
 
-struct Problem {
+// One pass over the tiles of two inputs, forward or backward.
+struct Pass {
   Input inputs[2];
   void* kept[2];  // Tiles that the forward pass leaves for the backward pass, or null.
-  int average;    // Whether the second input stands for the mean of its members' Gram matrices.
-  int squares;    // Whether each output has three values: HSIC of x with y, x with x and y with y.
+  bool average;   // Whether the second input stands for the mean of its members' Gram matrices.
+  bool cka;       // Whether the HSIC of each input with itself counts too.
   Estimator estimator;
+  double* terms;    // (outputs, 3): HSIC of x with y, of x with x and of y with y.
   double* offsets;  // (outputs, 2, n): entry (i, j) is centred by taking off offsets i and j.
   Resources resources;
+  TileRange tiles;
 
   Index n() const { return inputs[0].n; }
   Index outputs() const { return std::max(inputs[0].count, average ? 1 : inputs[1].count); }
@@ -48,12 +51,6 @@ struct Problem {
 struct Strip {
   const double* rows;
   Index top, height;
-};
-
-// A (count, n, n) array with any strides.
-struct Matrices {
-  const void* data;
-  Index batch_stride, row_stride, col_stride;
 };
 
 }  // namespace hsic

@@ -2,9 +2,9 @@
 //
 // An input is "paired" if it has a member for each output. A tile of each input then serves both
 // gradients. Otherwise it is "pooled": each of its members takes part in every output, so the
-// other input's matrices are summed first, weighted by the incoming gradient.
+// other input's matrices are summed first, weighted by the output gradient.
 //
-// With squares, an input is paired, and its own centred matrix joins the other's, twice.
+// For CKA, an input is paired, and its own centred matrix joins the other's, twice.
 #pragma once
 
 #include "pullback.h"
@@ -15,18 +15,19 @@ namespace hsic {
 template <class T>
 class Backward {
  public:
-  Backward(const Problem& problem, const double* incoming, const Gradient (&gradients)[2])
-      : problem_(problem),
-        grid_(grid_of(problem)),
-        incoming_(incoming),
+  // `grad_output` has the derivatives by each output's HSIC, or by its three terms for CKA.
+  Backward(const Pass& pass, const double* grad_output, const Gradient (&gradients)[2])
+      : pass_(pass),
+        grid_(grid_of(pass)),
+        grad_output_(grad_output),
         gradients_{gradients[0], gradients[1]},
-        sources_{{problem, 0, true}, {problem, 1, true}},
-        sinks_{{problem.inputs[0], gradients[0]}, {problem.inputs[1], gradients[1]}} {}
+        sources_{{pass, 0, true}, {pass, 1, true}},
+        totals_{{pass.inputs[0], gradients[0]}, {pass.inputs[1], gradients[1]}} {}
 
   void run() {
     Gradient paired[2] = {};
     for (int side = 0; side < 2; ++side) {
-      if (!problem_.averaged(side) && problem_.inputs[side].count == problem_.outputs()) {
+      if (!pass_.averaged(side) && pass_.inputs[side].count == pass_.outputs()) {
         paired[side] = gradients_[side];
       } else if (gradients_[side].wanted()) {
         pull_pooled(side);
@@ -37,10 +38,9 @@ class Backward {
 
  private:
   struct Worker {
-    Worker(const Problem& problem, const Gradient (&gradients)[2], Grid grid)
-        : readers{{problem.inputs[0], grid}, {problem.inputs[1], grid}},
-          pullbacks{{problem.inputs[0], gradients[0], grid},
-                    {problem.inputs[1], gradients[1], grid}},
+    Worker(const Pass& pass, const Gradient (&gradients)[2], Grid grid)
+        : readers{{pass.inputs[0], grid}, {pass.inputs[1], grid}},
+          pullbacks{{pass.inputs[0], gradients[0], grid}, {pass.inputs[1], gradients[1], grid}},
           wanted{gradients[0].wanted(), gradients[1].wanted()} {}
 
     Reader<T> readers[2];
@@ -48,55 +48,56 @@ class Backward {
     bool wanted[2];
   };
 
-  Crew crew_for(Index members, const Gradient (&gradients)[2]) const {
+  BatchSchedule schedule_for(Index members, const Gradient (&gradients)[2]) const {
     Index bytes = 0;
     for (int side = 0; side < 2; ++side) {
-      bytes += Pairs<T>::bytes(problem_.inputs[side], grid_);
-      if (gradients[side].wanted()) bytes += Pullback<T>::bytes(problem_.inputs[side], grid_);
+      bytes += Pairs<T>::bytes(pass_.inputs[side], grid_);
+      if (gradients[side].wanted()) bytes += Pullback<T>::bytes(pass_.inputs[side], grid_);
     }
-    return {team_of(problem_), members, grid_.block_tiles(), bytes};
+    return {thread_pool_for(pass_), members, grid_.block_tiles(), bytes};
   }
 
   void pull_paired(const Gradient (&gradients)[2]) {
-    const Crew crew = crew_for(problem_.outputs(), gradients);
-    std::vector<Worker> workers = crew.hire<Worker>(problem_, gradients, grid_);
+    const BatchSchedule schedule = schedule_for(pass_.outputs(), gradients);
+    std::vector<Worker> workers = schedule.make_workers<Worker>(pass_, gradients, grid_);
     grid_.each_block([&](const Block& block) {
       const Stored<T> stored[2] = {sources_[0].matrices(block), sources_[1].matrices(block)};
-      crew.each([&](Index w, Index output) {
-        const double* offsets[2] = {problem_.offsets_of(output, 0), problem_.offsets_of(output, 1)};
-        const double* three = problem_.squares ? incoming_ + 3 * output : nullptr;
-        pull(workers[w], block, output, stored, offsets, three ? 1 : incoming_[output], three,
-             crew.inner());
+      schedule.for_each([&](Index w, Index output) {
+        const double* offsets[2] = {pass_.offsets_of(output, 0), pass_.offsets_of(output, 1)};
+        const double* three = pass_.cka ? grad_output_ + 3 * output : nullptr;
+        pull(workers[w], block, output, stored, offsets, three ? 1 : grad_output_[output], three,
+             schedule.inner());
       });
     });
   }
 
   void pull_pooled(int side) {
     const int other = 1 - side;
-    const Index members = problem_.inputs[side].count;
+    const Index members = pass_.inputs[side].count;
     // The weights are at most 1, so that their sum stays in range in float32.
-    std::vector<double> weights(incoming_, incoming_ + problem_.outputs()), offsets(grid_.n);
+    std::vector<double> weights(grad_output_, grad_output_ + pass_.outputs()), offsets(grid_.n);
     double largest = std::numeric_limits<double>::min();
     for (double weight : weights) largest = std::max(largest, std::abs(weight));
-    for (Index output = 0; output < problem_.outputs(); ++output) {
+    for (Index output = 0; output < pass_.outputs(); ++output) {
       weights[output] /= largest;
-      const double* own = problem_.offsets_of(output, other);
+      const double* own = pass_.offsets_of(output, other);
       for (Index i = 0; i < grid_.n; ++i) offsets[i] += weights[output] * own[i];
     }
-    Mixer<T> mixer(problem_.inputs[other], grid_, team_of(problem_), std::move(weights));
+    WeightedSum<T> weighted_sum(pass_.inputs[other], grid_, thread_pool_for(pass_),
+                                std::move(weights));
     const Buffer<T> mixed(grid_.block_tiles() * kTileSize);
 
     Gradient gradients[2] = {};
     gradients[side] = gradients_[side];
-    const Crew crew = crew_for(members, gradients);
-    std::vector<Worker> workers = crew.hire<Worker>(problem_, gradients, grid_);
+    const BatchSchedule schedule = schedule_for(members, gradients);
+    std::vector<Worker> workers = schedule.make_workers<Worker>(pass_, gradients, grid_);
     grid_.each_block([&](const Block& block) {
-      mixer.mix(block, sources_[other].members(block), offsets.data(), mixed.data());
+      weighted_sum.compute(block, sources_[other].members(block), offsets.data(), mixed.data());
       Stored<T> stored[2];
       stored[side] = sources_[side].members(block);
       stored[other] = {Stored<T>::values, mixed.data()};
-      crew.each([&](Index w, Index member) {
-        pull(workers[w], block, member, stored, {}, largest / members, nullptr, crew.inner());
+      schedule.for_each([&](Index w, Index member) {
+        pull(workers[w], block, member, stored, {}, largest / members, nullptr, schedule.inner());
       });
     });
   }
@@ -120,14 +121,15 @@ class Backward {
     clear_margin(tile, to);
   }
 
-  // One block of one member. A matrix without offsets is centred already. With squares, the
-  // `three` incoming gradients go into G itself: apart from the matrices, they may leave float32.
+  // One block of one member. A matrix without offsets is centred already. For CKA, the
+  // `three` output gradients go into G itself: apart from the matrices, they may leave float32.
   void pull(Worker& worker, const Block& block, Index member, const Stored<T> (&stored)[2],
-            const double* const (&offsets)[2], double incoming, const double* three, Team team) {
+            const double* const (&offsets)[2], double grad_output, const double* three,
+            ThreadPool thread_pool) {
     const bool needs_values[2] = {three || worker.wanted[1], three || worker.wanted[0]};
     for (int side = 0; side < 2; ++side)
-      worker.readers[side].seek(member, block, stored[side], team, needs_values[side]);
-    team.each(block.tiles(), [&](Index t) {
+      worker.readers[side].seek(member, block, stored[side], thread_pool, needs_values[side]);
+    thread_pool.for_each(block.tiles(), [&](Index t) {
       const Tile tile = block.tile(t);
       TileBuffer<T> scratch[2], values[2], slopes[2], blended;
       const T* pairs[2];
@@ -146,22 +148,23 @@ class Backward {
         } else if (offsets[1 - side]) {
           centre(tile, g, offsets[1 - side], g);
         }
-        if (!problem_.estimator.diagonal) clear_diagonal(tile, g);
+        if (!pass_.estimator.diagonal) clear_diagonal(tile, g);
         worker.pullbacks[side].add(tile, g, pairs[side], slopes[side].data);
       }
     });
     for (int side = 0; side < 2; ++side)
       if (worker.wanted[side])
         worker.pullbacks[side].apply(block, worker.readers[side].frame(), member,
-                                     incoming * problem_.estimator.scale, sinks_[side], team);
+                                     grad_output * pass_.estimator.scale, totals_[side],
+                                     thread_pool);
   }
 
-  const Problem& problem_;
+  const Pass pass_;
   Grid grid_;
-  const double* incoming_;
+  const double* grad_output_;
   Gradient gradients_[2];
   Source<T> sources_[2];
-  Sink<T> sinks_[2];
+  GradientSums<T> totals_[2];
 };
 
 }  // namespace hsic

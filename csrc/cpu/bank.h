@@ -1,12 +1,13 @@
-// First-in-first-out queues, one for each class, whose ledger is kept current.
+// First-in-first-out queues, one for each class, whose fixed-point sum is kept current.
 //
 // Replacing the row in slot i takes out its terms with the other slots j of its class, and puts the
 // new row's in. One pass over the class serves both. A thread owns a strip of slots j in all
-// classes, and so its own columns of the ledger. The rows are written once all strips are done.
+// classes, and so its own columns of the fixed-point sum. The rows are written once all strips are
+// done.
 #pragma once
 
 #include "differences.h"
-#include "ledger.h"
+#include "gram_sum.h"
 
 namespace hsic {
 
@@ -14,13 +15,13 @@ template <class Stored>
 class Queues {
  public:
   Queues(const Bank& bank, int threads)
-      : bank_(bank), queue_(static_cast<Stored*>(bank.queue)), ledger_(bank), threads_(threads) {}
+      : bank_(bank), queue_(static_cast<Stored*>(bank.queue)), gram_sum_(bank), threads_(threads) {}
 
   void rebuild() const {
-    ledger_.clear();
+    gram_sum_.clear();
     // The strips are of unequal work, so there are many.
     each_strip(bank_.classes * bank_.n / 2, 4, [&](Span strip, const Widener<Stored>& widener) {
-      for (Index label = 0; label < bank_.classes; ++label) tally(label, strip, widener);
+      for (Index label = 0; label < bank_.classes; ++label) add_class(label, strip, widener);
     });
   }
 
@@ -34,10 +35,10 @@ class Queues {
     }
     std::sort(arrivals.begin(), arrivals.end());
     const std::vector<Run> runs = runs_of(arrivals, cursor);
-    if (bank_.ledger)
+    if (bank_.gram_sum)
       each_strip(arrivals.size(), 1, [&](Span strip, const Widener<Stored>& widener) {
         for (std::size_t r = 0; r < runs.size(); ++r)
-          retally(runs[r], runs[std::min(r + 1, runs.size() - 1)].label, strip, widener);
+          replace_terms(runs[r], runs[std::min(r + 1, runs.size() - 1)].label, strip, widener);
       });
     for (const Run& run : runs) {
       for (Index k = 0; k < run.count; ++k)
@@ -82,12 +83,13 @@ class Queues {
 
   template <class F>
   void each_strip(Index rows, Index strips_a_thread, F body) const {
-    const Team team{double(rows) * bank_.n * (bank_.d + 64) < 2e5 ? 1 : threads_};
-    const Index width = round_up(divide_up(bank_.n, strips_a_thread * team.threads), kWideLanes);
-    // Allocated first, so that a failure cannot leave the ledger half changed.
+    const ThreadPool thread_pool{double(rows) * bank_.n * (bank_.d + 64) < 2e5 ? 1 : threads_};
+    const Index width =
+        round_up(divide_up(bank_.n, strips_a_thread * thread_pool.threads), kWideLanes);
+    // Allocated first, so that a failure cannot leave the fixed-point sum half changed.
     std::vector<Widener<Stored>> widener;
     for (Index j = 0; j < bank_.n; j += width) widener.emplace_back(kPlaces, bank_.d);
-    team.each(widener.size(), [&](Index s) {
+    thread_pool.for_each(widener.size(), [&](Index s) {
       body(Span{s * width, std::min(width, bank_.n - s * width)}, widener[s]);
     });
   }
@@ -105,22 +107,25 @@ class Queues {
   }
 
   // Adds the pairs of a strip's slots with all later slots.
-  void tally(Index label, Span strip, const Widener<Stored>& widener) const {
+  void add_class(Index label, Span strip, const Widener<Stored>& widener) const {
     for (Index j = strip.begin; j < strip.end(); j += kWideLanes) {
+      stop_if_interrupted();
       const Others<T> rows = others(label, j, widener);
       for (Index i = j + 1; i < bank_.n; i += 2) {
         const auto found =
             differences(widener(row(label, i), kOwn), widener(row(label, i + 1), kOwn + 1), rows,
                         bank_.d, row(label, i + 2), 1);
         for (Index k = 0; k < 2 && i + k < bank_.n; ++k)
-          ledger_.post(i + k, j, found[k], lanes_before(j, i + k), 1);
+          gram_sum_.add_terms(i + k, j, found[k], lanes_before(j, i + k), 1);
       }
     }
   }
 
-  void retally(const Run& run, Index next_label, Span strip, const Widener<Stored>& widener) const {
+  void replace_terms(const Run& run, Index next_label, Span strip,
+                     const Widener<Stored>& widener) const {
     const Index n = bank_.n;
     for (Index j = strip.begin; j < strip.end(); j += kWideLanes) {
+      stop_if_interrupted();
       const Others<T> old_rows = others(run.label, j, widener);
       const Stored* const ahead = j + kWideLanes < strip.end() ? row(run.label, j + kWideLanes)
                                                                : row(next_label, strip.begin);
@@ -136,30 +141,27 @@ class Queues {
         // A pair of two replaced slots belongs to the later one.
         const unsigned lanes = lanes_before(j, n) & (~replaced | lanes_before(j, i));
         if (!lanes) continue;
-        ledger_.prefetch(i, j, kWideLanes);
+        gram_sum_.prefetch(i, j, kWideLanes);
         const T* const old_row = widener(row(run.label, i), kOwn);
         const T* const new_row = widener(run.arrivals[k].second, kOwn + 1);
         auto found = differences(old_row, new_row, old_rows, bank_.d, ahead, sizeof(Stored));
         if (lanes & replaced)
           found[1] = differences(old_row, new_row, new_rows, bank_.d, ahead, 0)[1];
-        ledger_.post(i, j, found[0], lanes, -1);
-        ledger_.post(i, j, found[1], lanes, 1);
+        gram_sum_.add_terms(i, j, found[0], lanes, -1);
+        gram_sum_.add_terms(i, j, found[1], lanes, 1);
       }
     }
   }
 
   const Bank bank_;
   Stored* const queue_;
-  const Ledger ledger_;
+  const GramSum gram_sum_;
   const int threads_;
 };
 
 template <class F>
 void with_queues(const Bank& bank, int threads, F body) {
-  if (bank.type == Storage::float16) body(Queues<Half>(bank, threads));
-  if (bank.type == Storage::bfloat16) body(Queues<BFloat>(bank, threads));
-  if (bank.type == Storage::float32) body(Queues<float>(bank, threads));
-  if (bank.type == Storage::float64) body(Queues<double>(bank, threads));
+  with_type(bank.type, [&](auto zero) { body(Queues<decltype(zero)>(bank, threads)); });
 }
 
 }  // namespace hsic

@@ -1,5 +1,5 @@
 // Scratch memory. Fresh pages cost as much as a small call's arithmetic, so each calling thread
-// holds on to a bounded amount between calls, for itself and for its team.
+// holds on to a bounded amount between calls, for itself and for its thread pool.
 #pragma once
 
 #include <cstring>
@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "interruption.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -29,7 +30,7 @@ inline void ask_for_huge_pages([[maybe_unused]] const void* data, [[maybe_unused
 #endif
 }
 
-class Pool {
+class MemoryPool {
   static constexpr std::align_val_t kAlignment{64};
   struct Free {
     void operator()(void* data) const { ::operator delete(data, kAlignment); }
@@ -39,11 +40,11 @@ class Pool {
   struct Memory {
     std::unique_ptr<void, Free> data;
     std::size_t bytes = 0;
-    int thread = 0;  // Which member of the team took it last.
+    int thread = 0;  // The number of the thread that took it last.
   };
 
-  static Pool& of_thread() {
-    static thread_local Pool pool;
+  static MemoryPool& of_thread() {
+    static thread_local MemoryPool pool;
     return pool;
   }
 
@@ -83,7 +84,7 @@ class Pool {
 #endif
   static constexpr std::size_t kMostBytes = 96 << 20, kMostBuffers = 256;
 
-  Pool() { idle_.reserve(kMostBuffers); }
+  MemoryPool() { idle_.reserve(kMostBuffers); }
 
   Memory remove(std::size_t i) {
     Memory memory = std::move(idle_[i]);
@@ -97,14 +98,13 @@ class Pool {
   std::size_t bytes_ = 0;
 };
 
-// A thread's place in the team that it works for at present, and that team's pool.
-struct Seat {
-  int thread = 0;
-  Pool* pool = nullptr;
+// What a thread knows of the call that it works for at present.
+struct ThreadContext {
+  int number = 0;  // In the thread pool. The calling thread is 0.
+  MemoryPool* memory = nullptr;
+  Interruption* interruption = nullptr;
 };
-static thread_local Seat seat;
-
-static inline void take_first_seat() { seat = {0, &Pool::of_thread()}; }
+static thread_local ThreadContext this_thread;
 
 // An array that is not initialised.
 template <class T>
@@ -113,20 +113,22 @@ class Buffer {
   Buffer() = default;
   explicit Buffer(Index size) { grow(size); }
   Buffer(Buffer&&) = default;
-  ~Buffer() { seat.pool->give(std::move(memory_)); }
+  ~Buffer() {
+    if (memory_.data) this_thread.memory->give(std::move(memory_));
+  }
 
   // To at least this size. What it held is lost.
   void grow(Index size) {
     if (size * sizeof(T) <= memory_.bytes) return;
-    seat.pool->give(std::exchange(memory_, {}));
-    memory_ = seat.pool->take(size * sizeof(T), seat.thread);
+    this_thread.memory->give(std::exchange(memory_, {}));
+    memory_ = this_thread.memory->take(size * sizeof(T), this_thread.number);
   }
 
   T* data() const { return static_cast<T*>(memory_.data.get()); }
   T& operator[](Index i) const { return data()[i]; }
 
  private:
-  Pool::Memory memory_;
+  MemoryPool::Memory memory_;
 };
 
 }  // namespace hsic

@@ -1,42 +1,15 @@
 // Squared distances in float64 by direct differences, from two rows to a vector's worth of others.
 //
 // A pair gives the same bits wherever its rows stand among the arguments, and in either order. The
-// ledger relies on that. Rows are read once, so the time goes to memory, not to float64.
+// fixed-point sum relies on that. Rows are read once, so the time goes to memory, not to float64.
 #pragma once
 
 #include <array>
 #include <cmath>
 
-#include "buffer.h"
-#include "simd.h"
+#include "storage.h"
 
 namespace hsic {
-
-struct Half {
-  std::uint16_t bits;
-};
-struct BFloat {
-  std::uint16_t bits;
-};
-
-template <class To, class From>
-HSIC_INLINE To same_bits(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-HSIC_INLINE double widen(double x) { return x; }
-HSIC_INLINE float widen(float x) { return x; }
-HSIC_INLINE float widen(BFloat x) { return same_bits<float>(std::uint32_t(x.bits) << 16); }
-// With masks for branches, so that loops over it are vectorised.
-HSIC_INLINE float widen(Half x) {
-  const std::int32_t size = x.bits & 0x7fff;
-  const std::uint32_t small = -(size < 0x400), endless = -(size >= 0x7c00);
-  const std::uint32_t normal = ((size << 13) + (112 << 23)) | (endless & 0x7f800000);
-  const std::uint32_t denormal = same_bits<std::uint32_t>(size * 0x1p-24f);
-  return same_bits<float>((small & denormal) | (~small & normal) | (x.bits & 0x8000u) << 16);
-}
 
 template <class Stored>
 using Widened = decltype(widen(Stored{}));

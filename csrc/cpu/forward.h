@@ -7,7 +7,7 @@
 
 #include <numeric>
 
-#include "../shared/trust.h"
+#include "../shared/accuracy.h"
 #include "source.h"
 
 namespace hsic {
@@ -55,12 +55,6 @@ void sum_tile(const Tile& tile, const T* k, const T* l, TileSums& sums) {
                  sum_lanes<double>(squares)};
 }
 
-// What float32 entries cannot vouch for, because too much of them cancelled.
-struct Doubts {
-  std::vector<Index> values;
-  bool gradients = false;
-};
-
 // Turns the row sums of a matrix into the offsets that centre it.
 inline void to_offsets(const Estimator& estimator, double* sums, Index n) {
   const double half_total = estimator.total * std::accumulate(sums, sums + n, 0.0) / 2;
@@ -70,53 +64,63 @@ inline void to_offsets(const Estimator& estimator, double* sums, Index n) {
 template <class T>
 class Forward {
  public:
-  // The offsets of an `earlier` pass are taken off each entry.
-  explicit Forward(const Problem& problem, const Forward* earlier = nullptr)
-      : problem_(problem),
+  // Sums the tiles of the `chosen` outputs, or of all if that is null. The offsets of an `earlier`
+  // pass are taken off each entry.
+  explicit Forward(const Pass& pass, const char* chosen = nullptr, const Forward* earlier = nullptr)
+      : pass_(pass),
+        chosen_(chosen),
         earlier_(earlier),
-        n_(problem.n()),
-        diagonals_(problem.outputs() * 2 * n_),
-        totals_(problem.outputs()) {}
-
-  // `biased` is the estimator that a value near zero is judged against. The values are of type T,
-  // or float64 with squares.
-  Doubts run(const Estimator& biased, void* values) {
+        n_(pass.n()),
+        diagonals_(pass.outputs() * 2 * n_),
+        totals_(pass.outputs()) {
+    if (pass.tiles.partial()) std::fill_n(diagonals_.data(), pass.outputs() * 2 * n_, 0.0);
     sum_tiles();
-    Doubts doubts;
+  }
+
+  // As the Sums of hsic_kernels/core/estimators.py.
+  void write_sums(double* to) const {
+    for (Index output = 0; output < pass_.outputs(); ++output) {
+      to = std::copy_n(pass_.offsets_of(output, 0), 2 * n_, to);
+      to = std::copy_n(diagonal(output, 0), 2 * n_, to);
+      const auto& [products, squared] = totals_[output];
+      for (double sum : {products[0][1], products[0][0], products[1][1], squared}) *to++ = sum;
+    }
+  }
+
+  // Writes the pass's terms and offsets. In float32 it also calls report(output, verdict).
+  template <class F = std::nullptr_t>
+  void finish([[maybe_unused]] F report = nullptr) {
+    const Estimator& estimator = pass_.estimator;
     bool little_left = false;
-    for (Index output = 0; output < problem_.outputs(); ++output) {
-      const Estimator& estimator = problem_.estimator;
-      const double value = estimate(estimator, output, 0, 1);
-      if (problem_.squares) {
-        double* const three = static_cast<double*>(values) + 3 * output;
-        three[0] = value, three[1] = square(output, 0), three[2] = square(output, 1);
-        for (int side = 0; side < 2; ++side)
-          little_left |= three[1 + side] < kLittleLeft * uncentred(output, side);
-      } else {
-        static_cast<T*>(values)[output] = T(value);
+    for (Index output = 0; output < pass_.outputs(); ++output) {
+      if (chosen_ && !chosen_[output]) continue;
+      double* const terms = pass_.terms + 3 * output;
+      terms[0] = estimate(estimator, output, 0, 1);
+      for (int side = 0; side < 2 && (pass_.cka || kSingle<T>); ++side) {
+        terms[1 + side] = square(output, side);
+        little_left |= terms[1 + side] < kLittleLeft * uncentred(output, side);
       }
-      if (kSingle<T>)
-        judge(output, std::max(std::abs(value), estimate(biased, output, 0, 1)), doubts);
+      if constexpr (kSingle<T>) report(output, accuracy::judge(moments(output), pass_.cka));
       for (int side = 0; side < 2; ++side) {
-        double* sums = problem_.offsets_of(output, side);
+        double* sums = pass_.offsets_of(output, side);
         if (estimator.diagonal)
           for (Index i = 0; i < n_; ++i) sums[i] += diagonal(output, side)[i];
         to_offsets(estimator, sums, n_);
       }
     }
-    if (little_left && !kSingle<T> && !problem_.estimator.diagonal && !earlier_) {
-      const Buffer<double> offsets(problem_.outputs() * 2 * n_);
-      Problem again = problem_;
+    if constexpr (!kSingle<T>) {
+      if (!little_left || estimator.diagonal || earlier_) return;
+      const Buffer<double> offsets(pass_.outputs() * 2 * n_);
+      Pass again = pass_;
       again.offsets = offsets.data();
-      Forward(again, this).run(biased, values);
+      Forward(again, chosen_, this).finish();
     }
-    return doubts;
   }
 
  private:
   struct Worker {
-    Worker(const Problem& problem, Grid grid)
-        : readers{{problem.inputs[0], grid}, {problem.inputs[1], grid}}, sums(grid.block_tiles()) {}
+    Worker(const Pass& pass, Grid grid)
+        : readers{{pass.inputs[0], grid}, {pass.inputs[1], grid}}, sums(grid.block_tiles()) {}
 
     Reader<T> readers[2];
     Buffer<TileSums> sums;
@@ -125,22 +129,24 @@ class Forward {
   double* diagonal(Index output, int side) const { return &diagonals_[(2 * output + side) * n_]; }
 
   void sum_tiles() {
-    const Grid grid = grid_of(problem_);
-    const auto& [x, y] = problem_.inputs;
-    const Crew crew(team_of(problem_), problem_.outputs(), grid.block_tiles(),
-                    Pairs<T>::bytes(x, grid) + Pairs<T>::bytes(y, grid) +
-                        grid.block_tiles() * sizeof(TileSums));
-    std::vector<Worker> workers = crew.hire<Worker>(problem_, grid);
-    Source<T> sources[2] = {{problem_, 0, false}, {problem_, 1, false}};
-    std::fill_n(problem_.offsets, problem_.outputs() * 2 * n_, 0.0);
+    const Grid grid = grid_of(pass_);
+    const auto& [x, y] = pass_.inputs;
+    const BatchSchedule schedule(thread_pool_for(pass_), pass_.outputs(), grid.block_tiles(),
+                                 Pairs<T>::bytes(x, grid) + Pairs<T>::bytes(y, grid) +
+                                     grid.block_tiles() * sizeof(TileSums));
+    std::vector<Worker> workers = schedule.make_workers<Worker>(pass_, grid);
+    Source<T> sources[2] = {{pass_, 0, false}, {pass_, 1, false}};
+    std::fill_n(pass_.offsets, pass_.outputs() * 2 * n_, 0.0);
     grid.each_block([&](const Block& block) {
       const Stored<T> stored[2] = {sources[0].matrices(block), sources[1].matrices(block)};
-      crew.each([&](Index w, Index output) {
+      schedule.for_each([&](Index w, Index output) {
+        if (chosen_ && !chosen_[output]) return;
         Worker& worker = workers[w];
         for (int side = 0; side < 2; ++side)
-          worker.readers[side].seek(output, block, stored[side], crew.inner());
-        crew.inner().each(block.tiles(), [&](Index t) { visit(worker, output, block.tile(t)); });
-        collect(output, block, worker.sums.data(), crew.inner());
+          worker.readers[side].seek(output, block, stored[side], schedule.inner());
+        schedule.inner().for_each(block.tiles(),
+                                  [&](Index t) { visit(worker, output, block.tile(t)); });
+        collect(output, block, worker.sums.data(), schedule.inner());
       });
     });
   }
@@ -150,19 +156,19 @@ class Forward {
     for (int side = 0; side < 2; ++side) {
       T* entries = values[side].data;
       worker.readers[side].read(tile, entries, entries);
-      if (earlier_) centre(tile, entries, earlier_->problem_.offsets_of(output, side), entries);
+      if (earlier_) centre(tile, entries, earlier_->pass_.offsets_of(output, side), entries);
       if (tile.diagonal())
         for (Index i = 0; i < tile.rows.size; ++i)
           diagonal(output, side)[tile.rows.begin + i] = entries[i * kTile + i];
       clear_diagonal(tile, entries);
     }
-    const auto sum = problem_.squares ? sum_tile<true, T> : sum_tile<kSingle<T>, T>;
+    const auto sum = pass_.cka ? sum_tile<true, T> : sum_tile<kSingle<T>, T>;
     sum(tile, values[0].data, values[1].data, worker.sums[tile.index]);
   }
 
-  void collect(Index output, const Block& block, const TileSums* sums, Team team) {
+  void collect(Index output, const Block& block, const TileSums* sums, ThreadPool thread_pool) {
     std::vector<Totals> totals(block.strips());
-    (block.tiles() < 64 ? Team{} : team).each(block.strips(), [&](Index s) {
+    (block.tiles() < 64 ? ThreadPool{} : thread_pool).for_each(block.strips(), [&](Index s) {
       const Span strip = block.strip(s), others = block.across(s);
       for (Index u = 0; u < others.tiles(); ++u) {
         const Tile tile = block.tile(strip, others.tile(u));
@@ -171,7 +177,7 @@ class Forward {
         if (as_rows) totals[s].add(found.totals, tile.diagonal() ? 1 : 2);
         for (int side = 0; side < 2; ++side) {
           const double* from = as_rows ? found.rows[side] : found.cols[side];
-          double* to = problem_.offsets_of(output, side) + strip.begin;
+          double* to = pass_.offsets_of(output, side) + strip.begin;
           for (Index i = 0; i < strip.size; ++i) to[i] += from[i];
         }
       }
@@ -179,51 +185,38 @@ class Forward {
     for (const Totals& some : totals) totals_[output].add(some, 1);
   }
 
-  // hsic_kernels/trust.py explains the limits.
-  void judge(Index output, double size, Doubts& doubts) const {
+  accuracy::Moments moments(Index output) const {
+    const Estimator& estimator = pass_.estimator;
     Totals totals = totals_[output];
-    for (Index i = 0; problem_.estimator.diagonal && i < n_; ++i) {
+    for (Index i = 0; estimator.diagonal && i < n_; ++i) {
       const double k = diagonal(output, 0)[i], l = diagonal(output, 1)[i];
       totals.add({{{k * k, k * l}, {0, l * l}}, k * l * k * l}, 1);
     }
-    const double scale = problem_.estimator.scale;
-    // Centring spreads each matrix, so large entries meet even where they are not in one place.
-    const double spread = totals.products[0][0] / n_ * totals.products[1][1] / n_;
-    const double terms = scale * std::sqrt(std::max(totals.squared_products, spread));
-    const bool value_holds = terms <= trust::kValue * size;
-    // Near a zero, a value shrinks as the square of its gradient.
-    bool gradients_hold = terms <= trust::kGradient * size;
-    // A gradient is made from a centred matrix, of which centring may have left little. That of
-    // CKA is made from what is left of one after its part along the other is taken off.
-    const double centred[2] = {square(output, 0), square(output, 1)};
-    const double cross = problem_.squares ? estimate(problem_.estimator, output, 0, 1) : 0;
-    const double apart = problem_.squares ? (1 - cross / centred[0] * cross / centred[1]) / 4 : 1;
-    for (int side = 0; side < 2; ++side) {
-      const double rough = problem_.squares ? roughness(problem_.inputs[side]) : 1;
-      const double before = rough * scale * totals.products[side][side];
-      gradients_hold &= before <= trust::kCentring * apart * centred[side];
-      if (problem_.squares)
-        gradients_hold &= before <= trust::kSquarePerRow * n_ * centred[side] &&
-                          1 / trust::kRange < before && before < trust::kRange;
-    }
-    // The three values weigh the parts of that gradient, so they must be as exact as it is.
-    if (!value_holds || (problem_.squares && !gradients_hold)) doubts.values.push_back(output);
-    doubts.gradients |= !gradients_hold;
+    const double *terms = pass_.terms + 3 * output, scale = estimator.scale;
+    const double biased = estimator.diagonal ? 0 : estimate(Estimator::of(n_), output, 0, 1);
+    const auto& [x, y] = pass_.inputs;
+    return {double(n_),
+            std::max(std::abs(terms[0]), biased),
+            terms[0],
+            {terms[1], terms[2]},
+            {scale * totals.products[0][0], scale * totals.products[1][1]},
+            scale * scale * totals.squared_products,
+            {accuracy::roughness(x.kernel, x.d), accuracy::roughness(y.kernel, y.d)}};
   }
 
   // HSIC of a side with itself.
   double square(Index output, int side) const {
-    const double value = estimate(problem_.estimator, output, side, side);
+    const double value = estimate(pass_.estimator, output, side, side);
     return earlier_ && value < kNothingLeft * earlier_->uncentred(output, side) ? 0 : value;
   }
 
   double uncentred(Index output, int side) const {
-    return problem_.estimator.scale * totals_[output].products[side][side];
+    return pass_.estimator.scale * totals_[output].products[side][side];
   }
 
   // HSIC of side a with side b, from the row sums.
   double estimate(const Estimator& estimator, Index output, int a, int b) const {
-    const double *k = problem_.offsets_of(output, a), *l = problem_.offsets_of(output, b);
+    const double *k = pass_.offsets_of(output, a), *l = pass_.offsets_of(output, b);
     double products = totals_[output].products[a][b], rows = 0, k_total = 0, l_total = 0;
     for (Index i = 0; i < n_; ++i) {
       const double k_own = estimator.diagonal ? diagonal(output, a)[i] : 0;
@@ -233,11 +226,11 @@ class Forward {
       k_total += k[i] + k_own;
       l_total += l[i] + l_own;
     }
-    return estimator.scale *
-           (products - 2 * estimator.row * rows + estimator.total * k_total * l_total);
+    return estimator.hsic(products, rows, k_total * l_total);
   }
 
-  const Problem& problem_;
+  const Pass pass_;
+  const char* chosen_;
   const Forward* earlier_;
   Index n_;
   Buffer<double> diagonals_;

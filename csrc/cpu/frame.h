@@ -44,7 +44,7 @@ class Frame {
 
   Index n() const { return input_.n; }
   Index d() const { return input_.d; }
-  bool linear() const { return input_.kernel == Kernel::linear; }
+  bool linear() const { return input_.kernel.linear(); }
   const T* row(Index i) const { return data_ + i * input_.row_stride; }
   const T* next() const { return next_; }  // The rows of the member after this one, if any.
   Index row_stride() const { return input_.row_stride; }

@@ -9,18 +9,18 @@ namespace hsic {
 
 // The offsets that centre (M + Mᵀ)/2, for an n x n matrix M.
 template <class T>
-void centring_offsets(const T* matrix, Index row_stride, Index col_stride, Index n, bool symmetric,
-                      const Estimator& centring, double* offsets, Team team) {
+void centring_offsets(const T* matrix, Index n, bool symmetric, const Estimator& centring,
+                      double* offsets, ThreadPool thread_pool) {
   const Span all{0, n};
-  team.each(all.tiles(), [&](Index t) {
+  thread_pool.for_each(all.tiles(), [&](Index t) {
     const Span strip = all.tile(t);
     double sums[kTile] = {};
     for (Index k = 0; k < n; ++k) {
-      const T* row = matrix + k * row_stride + strip.begin * col_stride;
-      for (Index i = 0; i < strip.size; ++i) sums[i] += row[i * col_stride];
+      const T* row = matrix + k * n + strip.begin;
+      for (Index i = 0; i < strip.size; ++i) sums[i] += row[i];
       if (symmetric) continue;
-      const T* col = matrix + k * col_stride + strip.begin * row_stride;
-      for (Index i = 0; i < strip.size; ++i) sums[i] += col[i * row_stride];
+      const T* col = matrix + k + strip.begin * n;
+      for (Index i = 0; i < strip.size; ++i) sums[i] += col[i * n];
     }
     for (Index i = 0; i < strip.size; ++i) offsets[strip.begin + i] = sums[i] / (symmetric ? 1 : 2);
   });
@@ -28,11 +28,11 @@ void centring_offsets(const T* matrix, Index row_stride, Index col_stride, Index
 }
 
 template <class T>
-void centre_matrix(T* matrix, Index n, const Estimator& centring, Team team) {
+void centre_matrix(T* matrix, Index n, const Estimator& centring, ThreadPool thread_pool) {
   std::vector<double> offsets(n);
-  centring_offsets(matrix, n, 1, n, true, centring, offsets.data(), team);
+  centring_offsets(matrix, n, true, centring, offsets.data(), thread_pool);
   const Span all{0, n};
-  team.each(all.tiles(), [&](Index t) {
+  thread_pool.for_each(all.tiles(), [&](Index t) {
     for (Index i = all.tile(t).begin; i < all.tile(t).end(); ++i)
       for (Index j = 0; j < n; ++j)
         matrix[i * n + j] = T(matrix[i * n + j] - (offsets[i] + offsets[j]));
@@ -64,33 +64,37 @@ void gram_forward(const Input& input, const std::optional<Estimator>& centring, 
                   T* out) {
   const Index n = input.n;
   const Grid grid{n, resources.block};
-  const Crew crew(Team::for_job(resources.threads, input.count, n, input.d), input.count,
-                  grid.block_tiles(), Pairs<T>::bytes(input, grid));
-  std::vector<Reader<T>> readers = crew.hire<Reader<T>>(input, grid, centring.has_value());
-  const Team team = crew.inner();
-  crew.each([&](Index w, Index member) {
+  const Index distinct = all_alike(input) ? 1 : input.count;
+  const BatchSchedule schedule(ThreadPool::for_job(resources.threads, distinct, n, input.d),
+                               distinct, grid.block_tiles(), Pairs<T>::bytes(input, grid));
+  std::vector<Reader<T>> readers =
+      schedule.make_workers<Reader<T>>(input, grid, centring.has_value());
+  const ThreadPool thread_pool = schedule.inner();
+  schedule.for_each([&](Index w, Index member) {
     T* const matrix = out + member * n * n;
     grid.each_block([&](const Block& block) {
-      readers[w].seek(member, block, {}, team);
-      team.each(block.tiles(), [&](Index t) {
+      readers[w].seek(member, block, {}, thread_pool);
+      thread_pool.for_each(block.tiles(), [&](Index t) {
         const Tile tile = block.tile(t);
         TileBuffer<T> values;
         readers[w].read(tile, values.data, values.data);
         write_tile(tile, values.data, n, matrix, !tile.diagonal());
       });
     });
-    if (centring) centre_matrix(matrix, n, *centring, team);
+    if (centring) centre_matrix(matrix, n, *centring, thread_pool);
   });
+  for (Index member = distinct; member < input.count; ++member)
+    std::copy_n(out, n * n, out + member * n * n);
 }
 
 // One block of the only member's matrix, less a typical value.
 template <class T>
 void gram_block(const Input& input, const Block& block, int threads, T* out) {
   const Index side = round_up(std::max(block.rows.size, block.cols.size), kTile);
-  const Team team = Team::for_job(threads, 1, side, input.d);
+  const ThreadPool thread_pool = ThreadPool::for_job(threads, 1, side, input.d);
   Reader<T> reader(input, Grid{block.diagonal() ? side : input.n, side});
-  reader.seek(0, block, {}, team);
-  team.each(block.tiles(), [&](Index t) {
+  reader.seek(0, block, {}, thread_pool);
+  thread_pool.for_each(block.tiles(), [&](Index t) {
     Tile tile = block.tile(t);
     TileBuffer<T> values;
     reader.read(tile, values.data, values.data);
@@ -99,9 +103,9 @@ void gram_block(const Input& input, const Block& block, int threads, T* out) {
   });
 }
 
-template <class T>
-void gram_backward(const Input& input, const std::optional<Estimator>& centring, Matrices incoming,
-                   Gradient gradient, Resources resources) {
+template <class T, class Given>
+void gram_backward(const Input& input, const std::optional<Estimator>& centring,
+                   const Given* grad_output, Gradient gradient, Resources resources) {
   struct Worker {
     Worker(const Input& input, Gradient gradient, Grid grid, bool centred)
         : reader(input, grid, centred), pullback(input, gradient, grid) {}
@@ -110,35 +114,34 @@ void gram_backward(const Input& input, const std::optional<Estimator>& centring,
     Pullback<T> pullback;
   };
   const Grid grid{input.n, resources.block};
-  const Crew crew(Team::for_job(resources.threads, input.count, input.n, input.d), input.count,
-                  grid.block_tiles(),
-                  Pairs<T>::bytes(input, grid) + Pullback<T>::bytes(input, grid));
-  std::vector<Worker> workers = crew.hire<Worker>(input, gradient, grid, centring.has_value());
-  Sink<T> sink(input, gradient);
-  const Team team = crew.inner();
-  const Index down = incoming.row_stride, across = incoming.col_stride;
-  crew.each([&](Index w, Index member) {
+  const BatchSchedule schedule(
+      ThreadPool::for_job(resources.threads, input.count, input.n, input.d), input.count,
+      grid.block_tiles(), Pairs<T>::bytes(input, grid) + Pullback<T>::bytes(input, grid));
+  std::vector<Worker> workers =
+      schedule.make_workers<Worker>(input, gradient, grid, centring.has_value());
+  GradientSums<T> totals(input, gradient);
+  const ThreadPool thread_pool = schedule.inner();
+  const Index n = input.n;
+  schedule.for_each([&](Index w, Index member) {
     Worker& worker = workers[w];
-    const T* matrix = static_cast<const T*>(incoming.data) + member * incoming.batch_stride;
+    const Given* matrix = grad_output + member * n * n;
     std::vector<double> offsets(input.n);
-    if (centring)
-      centring_offsets(matrix, down, across, input.n, false, *centring, offsets.data(), team);
+    if (centring) centring_offsets(matrix, n, false, *centring, offsets.data(), thread_pool);
     grid.each_block([&](const Block& block) {
-      worker.reader.seek(member, block, {}, team, false);
-      team.each(block.tiles(), [&](Index t) {
+      worker.reader.seek(member, block, {}, thread_pool, false);
+      thread_pool.for_each(block.tiles(), [&](Index t) {
         const Tile tile = block.tile(t);
         TileBuffer<T> g, scratch, slopes;
         for (Index i = 0, row = tile.rows.begin; i < tile.rows.size; ++i, ++row)
           for (Index j = 0, col = tile.cols.begin; j < tile.cols.size; ++j, ++col) {
-            const double sum =
-                double(matrix[row * down + col * across]) + matrix[col * down + row * across];
+            const double sum = double(matrix[row * n + col]) + matrix[col * n + row];
             g.data[i * kTile + j] = T(sum / 2 - (offsets[row] + offsets[col]));
           }
         clear_margin(tile, g.data);
         const T* pairs = worker.reader.read(tile, scratch.data, nullptr, slopes.data);
         worker.pullback.add(tile, g.data, pairs, slopes.data);
       });
-      worker.pullback.apply(block, worker.reader.frame(), member, 1, sink, team);
+      worker.pullback.apply(block, worker.reader.frame(), member, 1, totals, thread_pool);
     });
   });
 }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "packing.h"
-#include "shelf.h"
+#include "panel_cache.h"
 
 namespace hsic {
 
@@ -17,7 +17,7 @@ class InnerProducts {
       : frame(input, centred),
         // A paired product is exact on the scale of the norms, which is all that a distance can be.
         // The inner product of a short row and a long one would lose digits.
-        paired_(has_spare_adders() && input.kernel != Kernel::linear),
+        paired_(has_spare_adders() && !input.kernel.linear()),
         packed_(grid.block_strips(), kHeader + Panels<T>::size_for(kTile, input.d)) {}
 
   static Index bytes(const Input& input, Grid grid) {
@@ -25,17 +25,17 @@ class InnerProducts {
   }
 
   // Call it after frame.select.
-  void pack(const Block& block, Team team) {
+  void pack(const Block& block, ThreadPool thread_pool) {
     block_ = block;
     const Index slices = divide_up(frame.d(), kSlice);
     const bool is_long = frame.d() >= 2 * std::max(kSlice, block.strips() * kTile);
-    parts_ = is_long && slices >= std::min<Index>(team.threads, block.tiles())
-                 ? std::min<Index>(team.threads, slices)
+    parts_ = is_long && slices >= std::min<Index>(thread_pool.threads, block.tiles())
+                 ? std::min<Index>(thread_pool.threads, slices)
                  : 0;
-    if (!parts_) return packed_.start(block.strips(), team, Packer{*this});
+    if (!parts_) return packed_.start(block.strips(), thread_pool, Packer{*this});
     products_.grow(parts_ * block.tiles() * kTileSize);
     squares_.assign(parts_ * block.strips(), {});
-    team.each(parts_, [&](Index part) { sum_part(part); });
+    thread_pool.for_each(parts_, [&](Index part) { sum_part(part); });
     norms_.resize(block.strips());
     for (Index s = 0; s < block.strips(); ++s) {
       for (Index part = 1; part < parts_; ++part)
@@ -57,7 +57,7 @@ class InnerProducts {
     } else {
       T *const rows = packed_.get(row, Packer{*this}), *const cols =
                                                            packed_.get(col, Packer{*this});
-      product(tile, panels(rows), panels(cols), frame.d(), false, out, upcoming(tile));
+      product(tile, panels(rows), panels(cols), frame.d(), false, out, prefetch(tile));
       found = {norms(rows), norms(cols)};
     }
     if (tile.diagonal() && (!tile.upper || kLanes<T> < kBand)) mirror(tile, out);
@@ -67,7 +67,7 @@ class InnerProducts {
  private:
   static constexpr Index kSlice = 256, kHeader = sizeof(Norms<T>) / sizeof(T);
 
-  // A piece on the shelf is a strip's norms, and then its panels.
+  // A piece in the panel cache is a strip's norms, and then its panels.
   static Norms<T>* norms(T* piece) { return reinterpret_cast<Norms<T>*>(piece); }
   Panels<T> panels(T* piece) const { return {piece + kHeader, Panels<T>::stride_for(frame.d())}; }
 
@@ -83,13 +83,13 @@ class InnerProducts {
   };
 
   void product(const Tile& tile, Panels<T> rows, Panels<T> cols, Index depth, bool add, T* out,
-               Upcoming next = {}) const {
+               Prefetch next = {}) const {
     const auto times = paired_ ? multiply<kMayPair, Panels<T>, T> : multiply<false, Panels<T>, T>;
     times(rows, cols, {tile.rows.size, tile.cols.size, depth, add, tile.diagonal(), next}, out);
   }
 
   // This tile's share of the next member's rows, if they are adjacent and will stay in the cache.
-  Upcoming upcoming(const Tile& tile) const {
+  Prefetch prefetch(const Tile& tile) const {
     const Index size = frame.n() * frame.d();
     if (!frame.next() || frame.row_stride() != frame.d() || size * sizeof(T) > (256 << 10))
       return {};
@@ -108,6 +108,7 @@ class InnerProducts {
     };
     const Span own = Span{0, frame.d()}.cut(part, parts_, kPanel);
     for (Index slice = 0, slices = divide_up(own.size, kSlice); slice < slices; ++slice) {
+      stop_if_interrupted();
       const Span features = own.cut(slice, slices, kPanel);
       for (Index s = 0; s < block_.strips(); ++s)
         pack_strip(frame, block_.strip(s), features, strip(s),
@@ -133,9 +134,9 @@ class InnerProducts {
   }
 
   bool paired_;
-  Shelf<T> packed_;
+  PanelCache<T> packed_;
   Block block_{};
-  Index parts_ = 0;  // Of the features. With none, the rows are on the shelf.
+  Index parts_ = 0;  // Of the features. With none, the rows are in the panel cache.
   Buffer<T> products_;
   std::vector<Squares> squares_;
   std::vector<Norms<T>> norms_;

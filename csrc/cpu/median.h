@@ -12,9 +12,22 @@
 #include <optional>
 #include <random>
 
+#include "../shared/problem.h"
 #include "pairs.h"
 
 namespace hsic {
+
+// dsigma/dx, which is zero but for the rows of the pairs that are tied with the median. Only those
+// rows of `values` are written. Both pointers are null if it is not needed.
+struct MedianSlopes {
+  double* values;   // (members, n, d)
+  char* tied_rows;  // (members, n)
+
+  explicit operator bool() const { return values; }
+  MedianSlopes of(Index member, Index n, Index d) const {
+    return values ? MedianSlopes{values + member * n * d, tied_rows + member * n} : *this;
+  }
+};
 
 template <class T>
 class Median {
@@ -32,22 +45,25 @@ class Median {
     return Pairs<T>::bytes(input, grid) + grid.tiles() * kTileSize * sizeof(T) + candidates;
   }
 
-  // Returns sigma. Unless `slope` is null, writes dsigma/dx there: pairs within `tie` of the
-  // median, relatively, share it equally.
-  double run(Index member, double tie, T* slope, Team team) {
+  // The most pairs that were tied with any one median whose slopes were wanted.
+  Index most_ties() const { return most_ties_; }
+
+  // Returns sigma. Pairs within kTie of the median, relatively, share its slope equally.
+  double run(Index member, MedianSlopes slope, ThreadPool thread_pool) {
     pairs_.frame.select(member);
-    if (slope) std::fill_n(slope, grid_.n * pairs_.frame.d(), T(0));
+    if (slope) std::fill_n(slope.tied_rows, grid_.n, 0);
     if (grid_.tiles() * sizeof(T) > kCachedBlocks * grid_.block_tiles() * sizeof(float))
-      if (const std::optional<double> median = sift(tie, slope, team)) return std::sqrt(*median);
+      if (const std::optional<double> median = search_near_guess(slope, thread_pool))
+        return std::sqrt(*median);
     distances_.grow(grid_.tiles() * kTileSize);
-    const Range all = measure(team, [&](Index t) { measure_tile(t, entries(t)); });
+    const Range all = measure(thread_pool, [&](Index t) { measure_tile(t, entries(t)); });
     if (!all.finite) return NAN;
     if (all.count == 0) return 1;  // Any bandwidth gives constant rows the same matrix.
     const Index rank = (all.count - 1) / 2;
-    const double median = select(narrow(all, rank, team), rank, team);
+    const double median = select(narrow(all, rank, thread_pool), rank, thread_pool);
     if (slope) {
-      const auto bounds = widen(median * (1 - tie), median * (1 + tie));
-      differentiate(median, tie, slope, [&](auto body) {
+      const auto bounds = widen(median * (1 - kTie), median * (1 + kTie));
+      differentiate(median, slope, [&](auto body) {
         for (std::size_t t = 0; t < tiles_.size(); ++t)
           each_between(t, entries(t), bounds.first, bounds.second, body);
       });
@@ -76,14 +92,14 @@ class Median {
   T* entries(Index t) const { return &distances_[t * kTileSize]; }
 
   // The median, unless it is not among the pairs around the sample's, or those are too many.
-  std::optional<double> sift(double tie, T* slope, Team team) {
+  std::optional<double> search_near_guess(MedianSlopes slope, ThreadPool thread_pool) {
     const Index pairs = triangle(grid_.n - 1);
     const auto kept = guess(pairs / (256 + pairs_.frame.d()));
     if (!kept) return {};
     const T low = kept->first, high = kept->second;
     std::vector<std::vector<Pair>> found(tiles_.size());
     std::atomic<Index> below{0}, between{0};
-    const Range all = measure(team, [&](Index t) {
+    const Range all = measure(thread_pool, [&](Index t) {
       if (between > pairs / 8) return;
       TileBuffer<T> tile;
       measure_tile(t, tile.data);
@@ -107,7 +123,7 @@ class Median {
       for (const Pair& pair : some) stored.push_back(pair.distance);
     const double rough = nth(stored, rank);
     // Once for where the true median may be, and again for where the pairs tied with it are stored.
-    const auto around = widen(rough * (1 - tie), rough * (1 + tie));
+    const auto around = widen(rough * (1 - kTie), rough * (1 + kTie));
     const auto bounds = widen(around.first, around.second);
     if (bounds.first < low || bounds.second > high) return {};
     const auto each_doubtful = [&](auto body) {
@@ -120,7 +136,7 @@ class Median {
     each_doubtful([&](Index i, Index j) { candidates.push_back(exact(i, j)); });
     for (T distance : stored) rank -= distance < bounds.first;
     const double median = nth(candidates, rank);
-    if (slope) differentiate(median, tie, slope, each_doubtful);
+    if (slope) differentiate(median, slope, each_doubtful);
     return median;
   }
 
@@ -130,6 +146,7 @@ class Median {
     std::minstd_rand random;
     std::vector<T> sample;
     for (Index drawn = 0; drawn < size; ++drawn) {
+      if (drawn % 256 == 0) stop_if_interrupted();
       const Index i = random() % grid_.n, j = random() % grid_.n;
       if (const T distance = frame.distance(frame.row(i), frame.row(j)); distance > 0)
         sample.push_back(distance);
@@ -148,10 +165,10 @@ class Median {
 
   // Calls body(t) for every tile, which is to measure it.
   template <class F>
-  Range measure(Team team, F body) {
+  Range measure(ThreadPool thread_pool, F body) {
     grid_.each_block([&](const Block& block) {
-      pairs_.pack(block, team);
-      team.each(block.tiles(), [&](Index t) { body(block.first_tile + t); });
+      pairs_.pack(block, thread_pool);
+      thread_pool.for_each(block.tiles(), [&](Index t) { body(block.first_tile + t); });
     });
     Range all;
     for (const Range& range : ranges_)
@@ -185,10 +202,10 @@ class Median {
   }
 
   // How many distances are below each pivot. counts_ gets the same tile by tile.
-  Counts count_below(const Pivots& pivots, Team team) {
+  Counts count_below(const Pivots& pivots, ThreadPool thread_pool) {
     constexpr Index kRun = 8;  // Counting one tile is too short a task.
     const Index tiles = tiles_.size();
-    team.each(divide_up(tiles, kRun), [&, pivots](Index run) {
+    thread_pool.for_each(divide_up(tiles, kRun), [&, pivots](Index run) {
       for (Index t = run * kRun; t < std::min(tiles, (run + 1) * kRun); ++t) {
         const T* from = entries(t);
         Vec<Int<T>> below[kPivots] = {};
@@ -212,7 +229,7 @@ class Median {
   }
 
   // Cuts the range on a logarithmic scale until it holds few distances, or rounding hides the rest.
-  Range narrow(Range range, Index rank, Team team) {
+  Range narrow(Range range, Index rank, ThreadPool thread_pool) {
     const Index few = std::max<Index>(16, range.count / 1024);
     Index below = 0;
     while (range.count > few && range.high > range.low * (1 + std::max(error(), 1e-9))) {
@@ -220,7 +237,7 @@ class Median {
       Pivots pivots;
       for (int p = 0; p < kPivots; ++p)
         pivots[p] = T(std::exp(low + (high - low) * (p + 1) / (kPivots + 1)));
-      const Counts counts = count_below(pivots, team);
+      const Counts counts = count_below(pivots, thread_pool);
       Index through = below + range.count;
       for (int p = 0; p < kPivots; ++p) {
         if (counts[p] > rank) {
@@ -265,14 +282,14 @@ class Median {
         [&](Index i, Index j) { body(tile.rows.begin + i, tile.cols.begin + j); });
   }
 
-  double select(Range range, Index rank, Team team) {
+  double select(Range range, Index rank, ThreadPool thread_pool) {
     const auto bounds = widen(range.low, range.high);
-    const Counts counts = count_below({bounds.first, bounds.second}, team);
+    const Counts counts = count_below({bounds.first, bounds.second}, thread_pool);
     std::vector<double> candidates(counts[1] - counts[0]);
     std::vector<Index> starts(tiles_.size() + 1);
     for (std::size_t t = 0; t < tiles_.size(); ++t)
       starts[t + 1] = starts[t] + counts_[t][1] - counts_[t][0];
-    team.each(tiles_.size(), [&](Index t) {
+    thread_pool.for_each(tiles_.size(), [&](Index t) {
       Index at = starts[t];
       if (at == starts[t + 1]) return;
       each_between(t, entries(t), bounds.first, bounds.second,
@@ -283,25 +300,27 @@ class Median {
 
   // each_pair(body) calls body(i, j) for all the pairs that may be tied with the median.
   template <class F>
-  void differentiate(double median, double tie, T* slope, F each_pair) const {
+  void differentiate(double median, MedianSlopes slope, F each_pair) {
     const Index d = pairs_.frame.d();
-    std::vector<std::vector<double>> sums(grid_.n);  // Without ties, only two rows have any.
-    Index tied = 0;
+    Index ties = 0;
     each_pair([&](Index i, Index j) {
-      if (!(std::abs(exact(i, j) - median) <= tie * median)) return;
-      ++tied;
-      sums[i].resize(d), sums[j].resize(d);
+      if (!(std::abs(exact(i, j) - median) <= kTie * median)) return;
+      if (++ties % 1024 == 0) stop_if_interrupted();
+      for (Index row : {i, j})
+        if (!std::exchange(slope.tied_rows[row], 1)) std::fill_n(slope.values + row * d, d, 0.0);
       const T *a = pairs_.frame.row(i), *b = pairs_.frame.row(j);
       for (Index k = 0; k < d; ++k) {
         const double difference = double(a[k]) - b[k];
-        sums[i][k] += difference, sums[j][k] -= difference;
+        slope.values[i * d + k] += difference, slope.values[j * d + k] -= difference;
       }
     });
-    const double factor = 1 / (tied * std::sqrt(median));
+    const double factor = 1 / (ties * std::sqrt(median));
     for (Index i = 0; i < grid_.n; ++i)
-      for (std::size_t k = 0; k < sums[i].size(); ++k) slope[i * d + k] = T(sums[i][k] * factor);
+      for (Index k = 0; slope.tied_rows[i] && k < d; ++k) slope.values[i * d + k] *= factor;
+    most_ties_ = std::max(most_ties_, ties);
   }
 
+  Index most_ties_ = 0;
   Grid grid_;
   Pairs<T> pairs_;
   Buffer<T> distances_;
@@ -310,16 +329,20 @@ class Median {
   std::vector<Range> ranges_;
 };
 
+// Returns the most pairs that were tied with a median, or 0 if no slopes are wanted.
 template <class T>
-void median_rule(const Input& input, double tie, Resources resources, double* sigmas, T* slopes) {
+Index median_rule(const Input& input, Resources resources, double* sigmas, MedianSlopes slopes) {
   const Grid grid{input.n, resources.block};
-  const Crew crew(Team::for_job(resources.threads, input.count, input.n, input.d), input.count,
-                  grid.block_tiles(), Median<T>::bytes(input, grid));
-  std::vector<Median<T>> workers = crew.hire<Median<T>>(input, grid);
-  crew.each([&](Index w, Index member) {
-    T* const slope = slopes ? slopes + member * input.n * input.d : nullptr;
-    sigmas[member] = workers[w].run(member, tie, slope, crew.inner());
+  const BatchSchedule schedule(
+      ThreadPool::for_job(resources.threads, input.count, input.n, input.d), input.count,
+      grid.block_tiles(), Median<T>::bytes(input, grid));
+  std::vector<Median<T>> workers = schedule.make_workers<Median<T>>(input, grid);
+  schedule.for_each([&](Index w, Index member) {
+    sigmas[member] = workers[w].run(member, slopes.of(member, input.n, input.d), schedule.inner());
   });
+  Index ties = 0;
+  for (const Median<T>& worker : workers) ties = std::max(ties, worker.most_ties());
+  return ties;
 }
 
 }  // namespace hsic

@@ -34,7 +34,7 @@ inline double gathered_dot(const double* k, const double* l, const std::int32_t*
 inline void add_permuted_products(Strip k, Strip l, Index n, const std::int32_t* permutations,
                                   Index count, int threads, double* totals) {
   constexpr Index kGroup = 16;
-  Team::for_job(threads, count, n, 0).each(divide_up(count, kGroup), [&](Index group) {
+  ThreadPool::for_job(threads, count, n, 0).for_each(divide_up(count, kGroup), [&](Index group) {
     const Index first = group * kGroup, size = std::min(kGroup, count - first);
     // For each row of L and each permutation, the row of K that meets it, or -1.
     std::vector<std::int32_t> partners(l.height * kGroup, -1);

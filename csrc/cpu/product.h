@@ -40,7 +40,7 @@ struct Panels {
 
 // A tile as the left factor, which is read one number at a time and so needs no packing.
 template <class T, bool Transposed>
-struct InTile {
+struct TileFactor {
   static constexpr Index kDown = Transposed ? 1 : kTile, kAlong = Transposed ? kTile : 1;
 
   const T* data;
@@ -84,7 +84,7 @@ HSIC_INLINE void multiply_registers(const T* a, Panels<T> b, Index col, Index ve
 }
 
 // Memory that will be needed next. A product asks for it bit by bit, and so hides the wait.
-struct Upcoming {
+struct Prefetch {
   const void* data = nullptr;
   Index bytes = 0;
 };
@@ -93,7 +93,7 @@ struct Product {
   Index rows, cols, depth;
   bool add = false;    // To what is in `out`.
   bool upper = false;  // Only the vectors on and above the diagonal.
-  Upcoming upcoming = {};
+  Prefetch prefetch = {};
 };
 
 // Writes whole vectors and whole register blocks, so a little more than rows x cols.
@@ -103,8 +103,8 @@ __attribute__((noinline)) void multiply(Left a, Panels<T> b, Product product, T*
   constexpr Index kChunk = Paired ? 129 : 128, kWidth = kRegisterVecs * kLanes<T>;
   const Index rows = product.rows, cols = round_up(product.cols, kLanes<T>), depth = product.depth;
   constexpr Index kLine = 64, kLinesAtOnce = kVectorBytes == 64 ? 24 : 8;
-  const char* ahead = static_cast<const char*>(product.upcoming.data);
-  const char* const ahead_end = ahead + product.upcoming.bytes;
+  const char* ahead = static_cast<const char*>(product.prefetch.data);
+  const char* const ahead_end = ahead + product.prefetch.bytes;
   for (Index k = 0; k < depth; k += kChunk)
     for (Index j = 0; j < cols; j += kWidth) {
       const Index end = std::min(j + kWidth, cols);

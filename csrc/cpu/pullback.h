@@ -14,8 +14,8 @@ namespace hsic {
 
 // One input's gradients while they are summed over the blocks.
 template <class T>
-struct Sink {
-  Sink(const Input& input, Gradient gradient)
+struct GradientSums {
+  GradientSums(const Input& input, Gradient gradient)
       : data(static_cast<T*>(gradient.data)),
         sigma(gradient.sigma),
         row_sums(data ? input.count * input.n : 0) {
@@ -32,14 +32,14 @@ template <class T>
 class Pullback {
  public:
   Pullback(const Input& input, Gradient gradient, Grid grid)
-      : linear_(input.kernel == Kernel::linear),
+      : linear_(input.kernel.linear()),
         to_rows_(gradient.data),
         to_sigma_(gradient.sigma),
         weights_(gradient.wanted() ? grid.block_tiles() * kTileSize : 0),
         columns_(grid.block_strips() * divide_up(input.d, kTile),
                  Panels<T>::size_for(std::min(input.d, kTile), kTile)),
         near_(to_rows_ && !linear_ ? grid.block_tiles() * kTileSize : 0),
-        notes_(gradient.wanted() ? grid.block_tiles() : 0) {}
+        summaries_(gradient.wanted() ? grid.block_tiles() : 0) {}
 
   static Index bytes(const Input& input, Grid grid) {
     const Index rows = grid.block_strips() * kTile;
@@ -48,36 +48,36 @@ class Pullback {
 
   // The margin of `g` must be clear. `pairs` and `slopes` are from Reader::read.
   void add(const Tile& tile, const T* g, const T* pairs, const T* slopes) {
-    Note& note = notes_[tile.index];
+    TileSummary& summary = summaries_[tile.index];
     T* const w = weights(tile);
-    note.has_near = false;
+    summary.has_near = false;
     if (linear_) return void(std::copy_n(g, tile.rows.size * kTile, w));
-    weigh(tile, g, pairs, slopes, w, note);
-    if (to_rows_) sum_lines(tile, w, note);
+    weigh(tile, g, pairs, slopes, w, summary);
+    if (to_rows_) sum_lines(tile, w, summary);
   }
 
-  // Adds the block's share to the sink, as if G had been multiplied by `factor`.
-  void apply(const Block& block, const Frame<T>& frame, Index member, double factor, Sink<T>& sink,
-             Team team) {
+  // Adds the block's share to the totals, as if G had been multiplied by `factor`.
+  void apply(const Block& block, const Frame<T>& frame, Index member, double factor,
+             GradientSums<T>& totals, ThreadPool thread_pool) {
     if (to_sigma_)
       for (Index t = 0; t < block.tiles(); ++t)
-        sink.sigma[member] += factor * notes_[t].sigma / frame.sigma();
+        totals.sigma[member] += factor * summaries_[t].sigma / frame.sigma();
     if (!to_rows_) return;
-    double* const row_sums = &sink.row_sums[member * frame.n()];
+    double* const row_sums = &totals.row_sums[member * frame.n()];
     if (!linear_) collect_row_sums(block, row_sums);
-    const Job job{block, frame, sink.data + member * frame.n() * frame.d(), row_sums,
+    const Job job{block, frame, totals.data + member * frame.n() * frame.d(), row_sums,
                   2 * factor * frame.to_s() * frame.scale()};
     const Span features{0, frame.d()};
     const Index strips = block.strips();
-    columns_.start(strips * features.tiles(), team, Packer{job});
+    columns_.start(strips * features.tiles(), thread_pool, Packer{job});
 
     // With few strips, threads share a strip by its columns. Neighbouring tasks have the larger
     // factor in common: a part of X if the rows are long, and otherwise a strip of W.
     const bool wide = frame.d() >= block.rows.size;
-    const Index parts = wide
-                            ? features.tiles()
-                            : std::min(features.tiles(), divide_up(32 * team.threads - 31, strips));
-    team.each(strips * parts, [&](Index task) {
+    const Index parts =
+        wide ? features.tiles()
+             : std::min(features.tiles(), divide_up(32 * thread_pool.threads - 31, strips));
+    thread_pool.for_each(strips * parts, [&](Index task) {
       const Index part = wide ? task / strips : task % parts;
       pull_strip(job, wide ? task % strips : task / parts, features.cut(part, parts, kTile));
     });
@@ -85,7 +85,7 @@ class Pullback {
 
  private:
   // What `add` leaves for `apply` about a tile.
-  struct Note {
+  struct TileSummary {
     T row_sums[kTile], col_sums[kTile];
     double sigma;
     std::uint64_t near[kTile];  // Bit j of word i: the pair's weight is in near_, not in weights_.
@@ -117,7 +117,8 @@ class Pullback {
     return panels(columns_.get(piece, Packer{job}));
   }
 
-  void weigh(const Tile& tile, const T* g, const T* pairs, const T* slopes, T* w, Note& note) {
+  void weigh(const Tile& tile, const T* g, const T* pairs, const T* slopes, T* w,
+             TileSummary& summary) {
     Bits<T> any{};
     each_vector<T>(tile, [&](Index, Index, Index at) {
       __builtin_prefetch(w + at + kTileSize, 1, 2);  // Other threads have read the last W there.
@@ -132,23 +133,23 @@ class Pullback {
         sums[j / kWideLanes] += load_wide(w + at) * magnitude<double>(load_wide(pairs + at));
       });
       for (Wide part : sums) sum += part;
-      note.sigma = (tile.diagonal() ? 1 : 2) * sum_lanes<double>(sum);
+      summary.sigma = (tile.diagonal() ? 1 : 2) * sum_lanes<double>(sum);
     }
     if (!to_rows_ || !sign_bits<T>(any)) return;
-    note.has_near = true;
-    std::fill_n(note.near, kTile, 0);
+    summary.has_near = true;
+    std::fill_n(summary.near, kTile, 0);
     T* const near = &near_[tile.index * kTileSize];
     each_entry_where(
         tile, pairs, [](Vec<T> s) { return s; },
         [&](Index i, Index j) {
           const Index at = i * kTile + j;
           near[at] = std::exchange(w[at], T(0));
-          note.near[i] |= std::uint64_t(near[at] != 0 && pairs[at] != 0) << j;
+          summary.near[i] |= std::uint64_t(near[at] != 0 && pairs[at] != 0) << j;
         });
   }
 
   // In short runs, so that they round less than the product that they are taken from.
-  static void sum_lines(const Tile& tile, const T* w, Note& note) {
+  static void sum_lines(const Tile& tile, const T* w, TileSummary& summary) {
     constexpr int kVecs = kTile / kLanes<T>, kRun = 8;
     Vec<T> cols[kVecs] = {};
     for (Index top = 0; top < tile.rows.size; top += kRun) {
@@ -160,19 +161,20 @@ class Pullback {
           const Vec<T> entries = load(w + i * kTile + v * kLanes<T>);
           row += entries, run[v] += entries;
         }
-        note.row_sums[i] = sum_lanes<T>(row);
+        summary.row_sums[i] = sum_lanes<T>(row);
       }
       for (int v = 0; v < kVecs; ++v) cols[v] += run[v];
     }
-    std::memcpy(note.col_sums, cols, sizeof cols);
+    std::memcpy(summary.col_sums, cols, sizeof cols);
   }
 
   void collect_row_sums(const Block& block, double* sums) const {
     for (Index t = 0; t < block.tiles(); ++t) {
       const Tile tile = block.tile(t);
-      for (Index j = 0; j < tile.cols.size; ++j) sums[tile.cols.begin + j] += notes_[t].col_sums[j];
+      for (Index j = 0; j < tile.cols.size; ++j)
+        sums[tile.cols.begin + j] += summaries_[t].col_sums[j];
       if (tile.diagonal()) continue;
-      for (Index i = 0; i < kTile; ++i) sums[tile.rows.begin + i] += notes_[t].row_sums[i];
+      for (Index i = 0; i < kTile; ++i) sums[tile.rows.begin + i] += summaries_[t].row_sums[i];
     }
   }
 
@@ -193,8 +195,8 @@ class Pullback {
     const Block& block = job.block;
     const Span rows = block.strip(strip), others = block.across(strip);
     const Index d = job.frame.d();
-    const bool last = others.end() == job.frame.n();
-    const bool started = pull_near(job, rows, others, features) || others.begin > 0;
+    const auto [first, last] = block.ends(strip);
+    const bool started = pull_near(job, rows, others, features, first) || !first;
     // Two factors, because a float32 gradient may be in range where their product is not.
     const double root = std::ldexp(1.0, std::isnormal(job.factor) ? std::ilogb(job.factor) / 2 : 0);
     const T factors[2] = {T(root), T(job.factor / root)};
@@ -207,12 +209,12 @@ class Pullback {
         const T* const w = weights(block.tile(rows, other));
         // Another thread may have written the next tile.
         const Span after = u + 1 < others.tiles() ? others.tile(u + 1) : others.tile(0);
-        const Upcoming next{weights(block.tile(rows, after)), kTileSize * sizeof(T)};
+        const Prefetch next{weights(block.tile(rows, after)), kTileSize * sizeof(T)};
         const auto times = [&](auto left) {
           multiply(left, columns(job, other, part),
                    {rows.size, part.size, other.size, u > 0, false, next}, product.data);
         };
-        rows.begin < other.begin ? times(InTile<T, false>{w}) : times(InTile<T, true>{w});
+        rows.begin < other.begin ? times(TileFactor<T, false>{w}) : times(TileFactor<T, true>{w});
       }
       const Panels<T> own = last ? columns(job, rows, part) : Panels<T>{};
       for (Index i = 0; i < rows.size; ++i) {
@@ -229,7 +231,7 @@ class Pullback {
   }
 
   // Returns whether it wrote to `out`.
-  bool pull_near(const Job& job, Span rows, Span others, Span features) const {
+  bool pull_near(const Job& job, Span rows, Span others, Span features, bool first) const {
     const Block& block = job.block;
     const Frame<T>& frame = job.frame;
     const T scale = frame.scale();
@@ -239,12 +241,12 @@ class Pullback {
       const Span other = others.tile(t);
       const bool mirrored = other.begin < rows.begin;
       const Tile tile = block.tile(rows, other);
-      const Note& note = notes_[tile.index];
-      if (!note.has_near) continue;
-      if (!std::exchange(wrote, true) && others.begin == 0)
+      const TileSummary& summary = summaries_[tile.index];
+      if (!summary.has_near) continue;
+      if (!std::exchange(wrote, true) && first)
         for (Index i = rows.begin; i < rows.end(); ++i) std::fill_n(out(i), features.size, T(0));
       for (Index i = 0; i < tile.rows.size; ++i)
-        for (std::uint64_t bits = note.near[i]; bits; bits &= bits - 1) {
+        for (std::uint64_t bits = summary.near[i]; bits; bits &= bits - 1) {
           const Index j = __builtin_ctzll(bits);
           const T weight = near_[tile.index * kTileSize + i * kTile + j];
           const Index own = rows.begin + (mirrored ? j : i);
@@ -263,9 +265,9 @@ class Pullback {
 
   bool linear_, to_rows_, to_sigma_;
   Buffer<T> weights_;
-  Shelf<T> columns_;
+  PanelCache<T> columns_;
   Buffer<T> near_;
-  Buffer<Note> notes_;
+  Buffer<TileSummary> summaries_;
 };
 
 }  // namespace hsic

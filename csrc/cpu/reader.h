@@ -30,14 +30,15 @@ class Reader {
 
   // An input with one member answers for every member of a batch. Without `values`, only slopes
   // can be read.
-  void seek(Index member, const Block& block, Stored<T> stored, Team team, bool values = true) {
+  void seek(Index member, const Block& block, Stored<T> stored, ThreadPool thread_pool,
+            bool values = true) {
     if (input_.count == 1) member = 0;
     stored_ = stored;
     stored_.data += member * stored.member_stride;
     if (stored.content == Stored<T>::values || input_.given()) return;
     if (member != member_) select(member);
     if (stored.content != Stored<T>::pairs && (values || !frame().linear()))
-      pairs_.pack(block, team);
+      pairs_.pack(block, thread_pool);
   }
 
   // Returns the tile of pairs.h, which may be in `scratch`.

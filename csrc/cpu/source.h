@@ -6,38 +6,45 @@
 
 #include <optional>
 
-#include "mixer.h"
+#include "weighted_sum.h"
 
 namespace hsic {
 
-inline Grid grid_of(const Problem& problem) { return {problem.n(), problem.resources.block}; }
+inline Grid grid_of(const Pass& pass) { return {pass.n(), pass.resources.block, pass.tiles}; }
 
-inline Team team_of(const Problem& problem) {
-  const auto& [x, y] = problem.inputs;
-  return Team::for_job(problem.resources.threads, std::max(x.count, y.count), x.n, x.d + y.d);
+inline ThreadPool thread_pool_for(const Pass& pass) {
+  const auto& [x, y] = pass.inputs;
+  return ThreadPool::for_job(pass.resources.threads, std::max(x.count, y.count), x.n, x.d + y.d);
+}
+
+// Whether all members have the same Gram matrix, as in a batch of stride 0.
+inline bool all_alike(const Input& input) {
+  for (Index member = 1; member < input.count; ++member)
+    if (input.batch_stride != 0 || input.bandwidth(member) != input.bandwidth(0)) return false;
+  return true;
 }
 
 template <class T>
 class Source {
  public:
-  Source(const Problem& problem, int side, bool backward)
-      : input_(problem.inputs[side]),
-        grid_(grid_of(problem)),
-        team_(team_of(problem)),
+  Source(const Pass& pass, int side, bool backward)
+      : input_(pass.inputs[side]),
+        grid_(grid_of(pass)),
+        thread_pool_(thread_pool_for(pass)),
         backward_(backward),
-        averaged_(problem.averaged(side)),
-        repeated_((input_.count > 1 || problem.outputs() > 1) && all_alike(input_) &&
-                  !input_.given()),
-        kept_pairs_(averaged_ ? nullptr : static_cast<T*>(problem.kept[side])),
-        kept_mean_(averaged_ ? static_cast<T*>(problem.kept[side]) : nullptr),
+        averaged_(pass.averaged(side)),
+        repeated_((input_.count > 1 || pass.outputs() > 1) && all_alike(input_) && !input_.given()),
+        kept_pairs_(averaged_ ? nullptr : static_cast<T*>(pass.kept[side])),
+        kept_mean_(averaged_ ? static_cast<T*>(pass.kept[side]) : nullptr),
         pairs_(repeated_ && !kept_pairs_ ? grid_.block_tiles() * kTileSize : 0),
         mean_(averaged_ && !kept_mean_ ? grid_.block_tiles() * kTileSize : 0) {
-    if (problem.kept[side] && !backward)
-      ask_for_huge_pages(problem.kept[side],
+    if (pass.kept[side] && !backward)
+      ask_for_huge_pages(pass.kept[side],
                          (averaged_ ? 1 : input_.count) * grid_.tiles() * kTileSize * sizeof(T));
     if (repeated_ && !(backward && kept_pairs_)) reader_.emplace(input_, grid_);
     if (averaged_ && !(backward && kept_mean_))
-      mixer_.emplace(input_, grid_, team_, std::vector<double>(input_.count, 1.0 / input_.count));
+      weighted_sum_.emplace(input_, grid_, thread_pool_,
+                            std::vector<double>(input_.count, 1.0 / input_.count));
   }
 
   // For reading the input's own members.
@@ -50,8 +57,9 @@ class Source {
     }
     if (reader_ && computed_ != block.first_tile) {
       computed_ = block.first_tile;
-      reader_->seek(0, block, {Stored<T>::room_for_pairs, to}, team_);
-      team_.each(block.tiles(), [&](Index t) { reader_->pairs(block.tile(t), nullptr); });
+      reader_->seek(0, block, {Stored<T>::room_for_pairs, to}, thread_pool_);
+      thread_pool_.for_each(block.tiles(),
+                            [&](Index t) { reader_->pairs(block.tile(t), nullptr); });
       // A hook on saved tensors may hand the backward pass a copy, whose members are apart.
       for (Index member = 1; kept_pairs_ && member < input_.count; ++member)
         std::copy_n(to, block.tiles() * kTileSize, to + member * grid_.tiles() * kTileSize);
@@ -63,25 +71,19 @@ class Source {
   Stored<T> matrices(const Block& block) {
     if (!averaged_) return members(block);
     T* const to = kept_mean_ ? kept_mean_ + block.first_tile * kTileSize : mean_.data();
-    if (mixer_) mixer_->mix(block, members(block), nullptr, to);
+    if (weighted_sum_) weighted_sum_->compute(block, members(block), nullptr, to);
     return {Stored<T>::values, to};
   }
 
  private:
-  static bool all_alike(const Input& input) {
-    for (Index member = 1; member < input.count; ++member)
-      if (input.batch_stride != 0 || input.bandwidth(member) != input.bandwidth(0)) return false;
-    return true;
-  }
-
   Input input_;
   Grid grid_;
-  Team team_;
+  ThreadPool thread_pool_;
   bool backward_, averaged_, repeated_;
   T *kept_pairs_, *kept_mean_;
   Buffer<T> pairs_, mean_;
   std::optional<Reader<T>> reader_;
-  std::optional<Mixer<T>> mixer_;
+  std::optional<WeightedSum<T>> weighted_sum_;
   Index computed_ = -1;
 };
 

@@ -47,6 +47,7 @@ struct Tile {
 struct Block {
   Span rows, cols;
   Index first_tile;  // How many tiles the blocks before it have.
+  Ends row_ends = {}, col_ends = {};
 
   bool diagonal() const { return rows.begin == cols.begin; }
   Index tiles() const { return diagonal() ? triangle(rows.tiles()) : rows.tiles() * cols.tiles(); }
@@ -58,6 +59,7 @@ struct Block {
     return s < rows.tiles() ? rows.tile(s) : cols.tile(s - rows.tiles());
   }
   Span across(Index s) const { return s < rows.tiles() ? cols : rows; }  // What a strip meets.
+  Ends ends(Index s) const { return s < rows.tiles() ? row_ends : col_ends; }
   Index strip_of(Span span) const {
     return span.begin < rows.end() ? (span.begin - rows.begin) / kTile
                                    : rows.tiles() + (span.begin - cols.begin) / kTile;
@@ -82,6 +84,7 @@ struct Block {
 
 struct Grid {
   Index n, block;
+  TileRange range = {};  // The blocks that are visited.
 
   Index tiles() const { return triangle(divide_up(n, kTile)); }
   // The most that any one block has.
@@ -93,12 +96,12 @@ struct Grid {
   template <class F>
   void each_block(F body) const {
     Index first_tile = 0;
-    for (Index i = 0; i < n; i += block)
-      for (Index j = i; j < n; j += block) {
-        const Block next{{i, std::min(block, n - i)}, {j, std::min(block, n - j)}, first_tile};
-        body(next);
-        first_tile += next.tiles();
-      }
+    const auto span = [&](Index i) { return Span{i * block, std::min(block, n - i * block)}; };
+    each_block_of(range, divide_up(n, block), [&](Index row, Index col, Ends down, Ends across) {
+      const Block next{span(row), span(col), first_tile, down, across};
+      body(next);
+      first_tile += next.tiles();
+    });
   }
 };
 

@@ -1,6 +1,7 @@
-// What Python hands to the kernels: pointers, sizes and strides, all checked before they get here.
+// What call.h hands to the kernels: pointers, sizes and strides.
 #pragma once
 
+#include "../shared/ranges.h"
 #include "device.h"
 
 namespace hsic::gpu {
@@ -11,17 +12,18 @@ struct Input {
   Storage type;
   Index count, n, d, batch_stride, row_stride, col_stride;
   Kernel kernel;
-  const double* sigma;  // Null for the linear kernel, and for plain distances.
-  Index sigma_stride;
+  const double* sigmas = nullptr;
+  Index sigma_stride = 0;
+  double sigma = 1;  // For all members, if there are no `sigmas`.
 
-  HSIC_INLINE bool radial() const { return kernel != Kernel::linear && kernel != Kernel::given; }
+  HSIC_INLINE bool radial() const { return kernel.radial(); }
   // An input with one member answers for every output.
   HSIC_INLINE Index member_for(Index output) const { return count == 1 ? 0 : output; }
   HSIC_INLINE Index at(Index member, Index row, Index col) const {
     return member * batch_stride + row * row_stride + col * col_stride;
   }
   HSIC_DEVICE double bandwidth(Index member) const {
-    const double value = sigma ? sigma[member * sigma_stride] : 1;
+    const double value = sigmas ? sigmas[member * sigma_stride] : sigma;
     return value > 0 && value < INFINITY ? value : NAN;
   }
 };
@@ -46,19 +48,26 @@ struct Numbers {
 // Contiguous (count, n, n) matrices.
 inline Input matrices_at(const Numbers& numbers, Index count, Index n) {
   const Storage type = numbers.is_double ? Storage::float64 : Storage::float32;
-  return {numbers.data, type, count, n, n, n * n, n, 1, Kernel::given, nullptr, 0};
+  return {numbers.data, type, count, n, n, n * n, n, 1, {Metric::given, Function::identity}};
 }
 
-struct Problem {
+// Where a backward pass writes one input's gradients. A null pointer means that one is not needed.
+struct Target {
+  Numbers rows;
+  double* sigmas;
+};
+
+// One pass over the tiles of two inputs, forward or backward.
+struct Pass {
   Input inputs[2];
-  int is_double;  // Whether the results are, so that float32 is not tried.
-  int average;    // Whether the second input stands for the mean of its members' Gram matrices.
-  int squares;    // Whether each output is HSIC(x, y), HSIC(x, x) and HSIC(y, y).
+  bool is_double;  // Whether the results are, so that float32 is not tried.
+  bool average;    // Whether the second input stands for the mean of its members' Gram matrices.
+  bool cka;        // Whether the HSIC of each input with itself counts too.
   Estimator estimator;
+  double* terms;    // (outputs, 3): HSIC of x with y, of x with x and of y with y.
   double* offsets;  // (outputs, 2, n): entry (i, j) is centred by taking off offsets i and j.
-  // What the forward pass leaves for the backward pass in float32, or null: whether the gradients
-  // need float64, and each input's tiles.
-  float *doubt, *kept[2];
+  float* kept[2];   // Tiles that the forward pass leaves for the backward pass, or null.
+  TileRange tiles;
 
   Index n() const { return inputs[0].n; }
   Index outputs() const {
@@ -68,10 +77,8 @@ struct Problem {
 };
 
 // What float32 cannot vouch for. The device raises these flags, and float64 then starts afresh.
-struct Doubts {
-  static constexpr int kHeader = 32;  // A cache line, so that the kept tiles stay aligned.
-
-  float* any;
+struct Float64Flags {
+  float* any;        // Whether either of the other two is raised.
   float* gradients;  // Null if no backward pass follows.
   float* values;     // For each output.
 

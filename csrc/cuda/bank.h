@@ -1,5 +1,5 @@
-// First-in-first-out queues, one for each class, whose ledger is kept current.
-// hsic_kernels/ledger.py describes its format.
+// First-in-first-out queues, one for each class, whose fixed-point sum is kept current.
+// hsic_kernels/core/fixed_point.py describes its format.
 //
 // Replacing the row in slot i takes out its terms with the other slots j of its class, and puts the
 // new row's in. A warp takes one row and 32 slots j, and measures each pair in float64 with its
@@ -87,7 +87,7 @@ struct Place {
 // With arrivals, there are two jobs for each: the old row's terms and the new row's. Without, there
 // is one for each row of the queue. One kernel does all, so that a term leaves with the very bits
 // that it came with.
-struct Post {
+struct AddTerms {
   static constexpr int kResident = 4;
   struct Shared {};
 
@@ -129,11 +129,11 @@ struct Post {
         if (lane == thread() % kWarp) distance = sum;
       }
     });
-    if (counts) post(i, j, distance, arrivals.rows && !arriving ? -1 : 1);
+    if (counts) add_term(i, j, distance, arrivals.rows && !arriving ? -1 : 1);
   }
 
  private:
-  HSIC_DEVICE void post(Index i, Index j, double distance, int sign) const {
+  HSIC_DEVICE void add_term(Index i, Index j, double distance, int sign) const {
     double g = distance / 2;
     const double s = at_most(distance * bank.inverse * bank.inverse, kFarthest<double>);
     with_function<SingleLane>(bank.kernel, [&](auto function) {
@@ -142,7 +142,7 @@ struct Post {
     const double ceiling = ceiling_of(bank);
     g *= power_of_two(-bank.lowest);
     const auto [place, high, low] = Digits::of(g < ceiling ? at_least(g, 0.0) : ceiling, bank);
-    auto* const digits = reinterpret_cast<unsigned long long*>(ledger_entry(bank, i, j)) + place;
+    auto* const digits = reinterpret_cast<unsigned long long*>(sum_entry(bank, i, j)) + place;
     atomicAdd(digits, static_cast<unsigned long long>(sign * high));
     atomicAdd(digits - 1, static_cast<unsigned long long>(sign * low));
   }
@@ -181,32 +181,31 @@ struct Read {
 
   HSIC_DEVICE void operator()(Index task, Shared&) const {
     const Index at = task * kThreads + thread(), i = at / size, j = at % size;
-    if (i < size) matrix[at] = ledger_sum(bank, i, j) * (-power_of_two(bank.lowest) / bank.classes);
+    if (i < size) matrix[at] = read_sum(bank, i, j) * (-power_of_two(bank.lowest) / bank.classes);
   }
 };
 
-inline void bank_rebuild(const Bank& bank, const Queue& queue) {
-  queue.clear(bank.ledger, bank.n * bank.n * bank.digits);
-  const Post post{bank, {}};
-  queue.launch(post, bank.classes * bank.n * post.across());
+inline void bank_rebuild(const Bank& bank, const Launcher& launcher) {
+  launcher.clear(bank.gram_sum, bank.n * bank.n * bank.digits);
+  const AddTerms job{bank, {}};
+  launcher.launch(job, bank.classes * bank.n * job.across());
 }
 
-inline void bank_enqueue(const Bank& bank, Arrivals arrivals, Queue queue) {
+inline void bank_enqueue(const Bank& bank, Arrivals arrivals, Launcher launcher) {
   const Index count = arrivals.count;
-  arrivals.finite = queue.take<int>(count);
-  arrivals.places = queue.take<Arrival>(count);
-  arrivals.order = queue.take<Index>(count);
-  queue.launch(Screen{bank, arrivals}, divide_up(count, kWarps));
-  queue.launch(Place{bank, arrivals}, divide_up(count, kThreads));
-  const Post post{bank, arrivals};
-  if (bank.ledger) queue.launch(post, 2 * count * post.across());
-  queue.launch(Commit{bank, arrivals}, count);
+  arrivals.finite = launcher.take<int>(count);
+  arrivals.places = launcher.take<Arrival>(count);
+  arrivals.order = launcher.take<Index>(count);
+  launcher.launch(Screen{bank, arrivals}, divide_up(count, kWarps));
+  launcher.launch(Place{bank, arrivals}, divide_up(count, kThreads));
+  const AddTerms job{bank, arrivals};
+  if (bank.gram_sum) launcher.launch(job, 2 * count * job.across());
+  launcher.launch(Commit{bank, arrivals}, count);
 }
 
-inline void bank_mean(const Bank& bank, Index size, const Estimator& centring, double* matrix,
-                      const Queue& queue) {
-  queue.launch(Read{bank, size, matrix}, divide_up(size * size, kThreads));
-  centre_matrices<double>({matrix, true}, 1, size, centring, queue);
+inline void bank_mean(const Bank& bank, Index size, double* matrix, const Launcher& launcher) {
+  launcher.launch(Read{bank, size, matrix}, divide_up(size * size, kThreads));
+  centre_matrices<double>({matrix, true}, 1, size, Estimator::of(size), launcher);
 }
 
 }  // namespace hsic::gpu

@@ -19,7 +19,7 @@ struct Window {
 template <class T>
 struct Write {
   static constexpr int kResident = 3;
-  using Shared = Workspace<T>;
+  using Shared = SharedTiles<T>;
 
   Source source;
   Weighting weighting;
@@ -31,11 +31,11 @@ struct Write {
 
   HSIC_DEVICE void operator()(Index task, Shared& space) const {
     const Index member = members.first + task / region.tiles();
-    const Spot spot = region.spot(int(task % region.tiles()));
+    const TileIndex where = region.tile_at(int(task % region.tiles()));
     Tile<T>& tile = space.tiles[0];
-    fetch(source, region, member, spot, space, tile);
+    fetch(source, region, member, where, space, tile);
     if (evaluates) evaluate(source, member, tile);
-    weighting.apply(member, spot, source.x.input.n, tile);
+    weighting.apply(member, where, source.x.input.n, tile);
     __syncthreads();
     const Index height = window.bottom - window.top, width = window.right - window.left;
     const auto put = [&](Index row, Index col, T v) {
@@ -45,34 +45,34 @@ struct Write {
     };
 #pragma unroll 2
     for (int at = thread(); at < kSide<T> * kSide<T>; at += kThreads) {
-      put(spot.top<T>() + at / kSide<T>, spot.left<T>() + at % kSide<T>,
+      put(where.top<T>() + at / kSide<T>, where.left<T>() + at % kSide<T>,
           tile.entry(at / kSide<T>, at % kSide<T>));
       // A warp takes 8 rows by 4 columns: whole sectors of the output, and no bank twice.
       const int i = at % 8 + at / (8 * kSide<T>)*8, j = at / 8 % kSide<T>;
-      if (!spot.diagonal()) put(spot.left<T>() + j, spot.top<T>() + i, tile.entry(i, j));
+      if (!where.diagonal()) put(where.left<T>() + j, where.top<T>() + i, tile.entry(i, j));
     }
   }
 };
 
 template <class T>
-void write_matrices(Write<T> job, Batch members, Preparer& preparer, Queue queue) {
+void write_matrices(Write<T> job, Batch members, Preparer& preparer, Launcher launcher) {
   const Window& window = job.window;
   const auto strips = [](Index begin, Index end) {
     return Span{int(begin / kSide<T>), int(divide_up(end - begin, kSide<T>))};
   };
   const Span rows = strips(window.top, window.bottom), cols = strips(window.left, window.right);
   // Only the packed strips take scratch, so a tile's cost is nominal.
-  const Plan plan(std::max(rows.size, cols.size), kSide<T>, queue.resources);
-  const Index slots = rows.begin == cols.begin ? plan.slots() : 2 * plan.slots();
-  const Index batch = plan.batch(members.size, job.source.template strip_bytes<T>(false));
+  const Partition partition(std::max(rows.size, cols.size), kSide<T>, launcher.resources);
+  const Index slots = rows.begin == cols.begin ? partition.slots() : 2 * partition.slots();
+  const Index batch = partition.batch(members.size, job.source.template strip_bytes<T>(false));
   job.first = members.first;
-  job.source.template take_room<T>(batch, slots, false, queue);
-  plan.each_region({rows, cols}, [&](const Region& region) {
+  job.source.template take_room<T>(batch, slots, false, launcher);
+  partition.each_region({rows, cols}, [&](const Region& region) {
     each_batch(members.size, batch, [&](Batch some) {
       job.region = region, job.members = {members.first + some.first, some.size};
       job.source.select(job.members);
       preparer.pack(region, job.source.packed);
-      queue.launch(job, some.size * region.tiles());
+      launcher.launch(job, some.size * region.tiles());
     });
   });
 }
@@ -80,41 +80,42 @@ void write_matrices(Write<T> job, Batch members, Preparer& preparer, Queue queue
 // In place, for contiguous symmetric matrices.
 template <class T>
 void centre_matrices(const Numbers& matrices, Index count, Index n, const Estimator& centring,
-                     Queue queue) {
-  Preparer preparer(queue, true, matrices_at(matrices, count, n));
+                     Launcher launcher) {
+  Preparer preparer(launcher, true, matrices_at(matrices, count, n));
   const Source source = Source::of(preparer.operand(0));
-  const Weighting weighting{offsets_of<T>(source, centring, preparer, queue), 2 * n};
+  const Weighting weighting{offsets_of<T>(source, centring, preparer, launcher), 2 * n};
   write_matrices<T>({source, weighting, false, {matrices, 0, n, 0, n}}, {0, count}, preparer,
-                    queue);
+                    launcher);
 }
 
 // If `centred`, less a typical value.
 template <class T>
-void gram_window(const Input& x, bool centred, const Window& window, Queue queue) {
-  Preparer preparer(queue, centred, x);
+void gram_window(const Input& x, bool centred, const Window& window, Launcher launcher,
+                 Float64Flags to_clear = {}) {
+  Preparer preparer(launcher, centred, x, nullptr, to_clear);
   write_matrices<T>({Source::of(preparer.operand(0)), {}, true, window}, {0, x.count}, preparer,
-                    queue);
+                    launcher);
 }
 
 template <class T>
 void gram_forward(const Input& x, const std::optional<Estimator>& centring, const Numbers& matrices,
-                  const Queue& queue) {
-  gram_window<T>(x, centring.has_value(), {matrices, 0, x.n, 0, x.n}, queue);
-  if (centring) centre_matrices<T>(matrices, x.count, x.n, *centring, queue);
+                  Float64Flags to_clear, const Launcher& launcher) {
+  gram_window<T>(x, centring.has_value(), {matrices, 0, x.n, 0, x.n}, launcher, to_clear);
+  if (centring) centre_matrices<T>(matrices, x.count, x.n, *centring, launcher);
 }
 
 template <class T>
-void gram_backward(const Input& x, const std::optional<Estimator>& centring, const Input& incoming,
-                   const Gradient& to, bool is_double, Queue queue) {
-  Preparer preparer(queue, centring.has_value(), x, &incoming);
+void gram_backward(const Input& x, const std::optional<Estimator>& centring,
+                   const Input& grad_output, const Target& to, Launcher launcher) {
+  Preparer preparer(launcher, centring.has_value(), x, &grad_output);
   Source partner = Source::of(preparer.operand(1));
   partner.kind = Source::any_matrix;
   const double* const offsets =
-      centring ? offsets_of<T>(partner, *centring, preparer, queue) : nullptr;
+      centring ? offsets_of<T>(partner, *centring, preparer, launcher) : nullptr;
   const Terms terms{
       0,    partner, Source::of(preparer.operand(0)), {offsets, 2 * x.n}, {}, Terms::each_its_own,
       true, 1};
-  pull_back<T>(terms, to, is_double, preparer, queue);
+  pull_back<T>(terms, to, {}, preparer, launcher);
 }
 
 }  // namespace hsic::gpu

@@ -7,6 +7,7 @@
 // with the digits found so far. The counts are integers, whose sums do not depend on their order.
 #pragma once
 
+#include "../shared/problem.h"
 #include "gram.h"
 
 namespace hsic::gpu {
@@ -26,8 +27,8 @@ struct Search {
   HSIC_DEVICE double median() const { return same_bits<double>(stages[kRounds].digits); }
 };
 
-HSIC_DEVICE bool is_tied(double distance, double median, double tie) {
-  return median > 0 && fabs(distance - median) <= tie * median;
+HSIC_DEVICE bool is_tied(double distance, double median) {
+  return median > 0 && fabs(distance - median) <= kTie * median;
 }
 
 // A block takes every `parts`-th row of one member. The round after the last digit counts the ties.
@@ -41,7 +42,6 @@ struct Count {
   const double* distances;
   Search* searches;
   int n, parts, round;
-  double tie;
 
   HSIC_DEVICE void operator()(Index task, Shared& shared) const {
     Search& search = searches[task / parts];
@@ -58,7 +58,7 @@ struct Count {
       for (int j = i + thread(); j < n; j += kThreads) {
         const double distance = row[j];
         if (round == kRounds) {
-          if (is_tied(distance, same_bits<double>(stage.digits), tie)) atomicAdd(shared.bins, 1u);
+          if (is_tied(distance, same_bits<double>(stage.digits))) atomicAdd(shared.bins, 1u);
         } else if (distance > 0) {
           const std::uint64_t head = same_bits<std::uint64_t>(distance) >> shift;
           if (head >> kRadixBits == stage.digits) atomicAdd(&shared.bins[head % kBins], 1u);
@@ -105,11 +105,11 @@ struct Slope {
   const double* distances;
   const Search* searches;
   Batch members;
-  double tie;
   double* sigmas;
-  Numbers slopes;
+  double* slopes;  // Null if they are not needed.
+  Float64Flags flags;
 
-  HSIC_INLINE Index tasks() const { return slopes.data ? divide_up(x.n, kWarps) : 1; }
+  HSIC_INLINE Index tasks() const { return slopes ? divide_up(x.n, kWarps) : 1; }
 
   HSIC_DEVICE void operator()(Index task, Shared&) const {
     const Index place = task / tasks(), member = members.first + place;
@@ -119,7 +119,11 @@ struct Slope {
     const double median = search.median();
     const double sigma = search.not_finite ? NAN : median > 0 ? sqrt(median) : 1;
     if (i == 0 && lane == 0) sigmas[member] = sigma;
-    if (!slopes.data || i >= x.n) return;
+    if (!slopes || i >= x.n) return;
+    if (i == 0 && lane == 0 && flags.gradients && accuracy::ties_need_float64(search.ties, x.n)) {
+      *flags.gradients = 1;
+      if (flags.any) *flags.any = 1;
+    }
     const double* const row = distances + (place * x.n + i) * x.n;
     bool any = true;
     for (Index col = lane; col - lane < x.d; col += kWarp) {
@@ -127,7 +131,7 @@ struct Slope {
       const Index end = any ? x.n : 0;
       any = false;
       for (Index first = 0; first < end; first += kWarp) {
-        const bool tied = first + lane < x.n && is_tied(row[first + lane], median, tie);
+        const bool tied = first + lane < x.n && is_tied(row[first + lane], median);
         unsigned pairs = __ballot_sync(~0u, tied);
         any |= pairs != 0;
         with_type(x.type, x.data, [&](const auto* data) {
@@ -137,29 +141,29 @@ struct Slope {
         });
       }
       if (col < x.d)
-        slopes.set((member * x.n + i) * x.d + col, sum / (at_least(search.ties, 1u) * sigma));
+        slopes[(member * x.n + i) * x.d + col] = sum / (at_least(search.ties, 1u) * sigma);
     }
   }
 };
 
-inline void median_rule(const Input& x, double tie, double* sigmas, const Numbers& slopes,
-                        Queue queue) {
+inline void median_rule(const Input& x, double* sigmas, double* slopes, Float64Flags flags,
+                        Float64Flags to_clear, Launcher launcher) {
   const Index n = x.n, bytes = n * n * sizeof(double) + sizeof(Search);
-  const Index batch = std::clamp<Index>(queue.resources.budget / bytes, 1, x.count);
-  double* const distances = queue.take<double>(batch * n * n);
-  Search* const searches = queue.take<Search>(batch);
-  Preparer preparer(queue, false, x);
+  const Index batch = std::clamp<Index>(launcher.resources.budget / bytes, 1, x.count);
+  double* const distances = launcher.take<double>(batch * n * n);
+  Search* const searches = launcher.take<Search>(batch);
+  Preparer preparer(launcher, false, x, nullptr, to_clear);
   each_batch(x.count, batch, [&](Batch members) {
     const Window window{{distances, true}, 0, n, 0, n};
     write_matrices<double>({Source::of(preparer.operand(0)), {}, false, window}, members, preparer,
-                           queue);
-    queue.clear(searches, members.size);
-    const Index parts = std::min(divide_up(n, 4), divide_up(queue.resources.blocks, members.size));
+                           launcher);
+    launcher.clear(searches, members.size);
+    const Index parts =
+        std::min(divide_up(n, 4), divide_up(launcher.resources.blocks, members.size));
     for (int round = 0; round <= kRounds; ++round)
-      queue.launch(Count{distances, searches, int(n), int(parts), round, tie},
-                   members.size * parts);
-    const Slope slope{x, distances, searches, members, tie, sigmas, slopes};
-    queue.launch(slope, members.size * slope.tasks());
+      launcher.launch(Count{distances, searches, int(n), int(parts), round}, members.size * parts);
+    const Slope slope{x, distances, searches, members, sigmas, slopes, flags};
+    launcher.launch(slope, members.size * slope.tasks());
   });
 }
 

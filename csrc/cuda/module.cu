@@ -1,48 +1,20 @@
 // The Python module, on the stable ABI and with a static CUDA runtime, so it loads without a
 // driver.
 //
-// Each function queues one whole pass on the current device, and returns without waiting. Its first
-// argument has the stream, and a function that allocates scratch. hsic_kernels/backends/cuda.py,
-// the only caller, has checked every pointer.
+// Each function whose first argument is a stream queues one whole pass on the current device, and
+// returns without waiting. hsic_kernels has checked every pointer.
 #include "../shared/python.h"
 #include "bank.h"
-#include "median.h"
+#include "call.h"
 
 namespace {
 
 using namespace hsic;
 using namespace hsic::gpu;
 
-struct Context {
-  cudaStream_t stream;
-  Resources resources;
-  PyObject* allocate;  // From a number of bytes to an address.
-};
-
-int to_context(PyObject* object, void* out) {
-  Context& c = *static_cast<Context*>(out);
-  return PyArg_ParseTuple(object, "O&LLO", to_pointer, &c.stream, &c.resources.budget,
-                          &c.resources.blocks, &c.allocate);
-}
-
-int to_input(PyObject* object, void* out) {
-  Input& x = *static_cast<Input*>(out);
-  return PyArg_ParseTuple(object, "O&iLLLLLLiO&L", to_pointer, &x.data, &x.type, &x.count, &x.n,
-                          &x.d, &x.batch_stride, &x.row_stride, &x.col_stride, &x.kernel,
-                          to_pointer, &x.sigma, &x.sigma_stride);
-}
-
-int to_numbers(PyObject* object, void* out) {
-  Numbers& numbers = *static_cast<Numbers*>(out);
-  return PyArg_ParseTuple(object, "O&p", to_pointer, &numbers.data, &numbers.is_double);
-}
-
-int to_problem(PyObject* object, void* out) {
-  Problem& p = *static_cast<Problem*>(out);
-  return PyArg_ParseTuple(object, "O&O&pppO&O&O&O&O&", to_input, &p.inputs[0], to_input,
-                          &p.inputs[1], &p.is_double, &p.average, &p.squares, to_estimator,
-                          &p.estimator, to_pointer, &p.offsets, to_pointer, &p.doubt, to_pointer,
-                          &p.kept[0], to_pointer, &p.kept[1]);
+int to_resources(PyObject* object, void* out) {
+  Resources& resources = *static_cast<Resources*>(out);
+  return PyArg_ParseTuple(object, "LL", &resources.budget, &resources.blocks);
 }
 
 PyObject* none_or_error(cudaError_t status) {
@@ -51,20 +23,22 @@ PyObject* none_or_error(cudaError_t status) {
                       cudaGetErrorString(status), cudaGetErrorName(status));
 }
 
-// Calls pass(queue) to count its scratch, and then without the GIL to launch it.
+// Calls pass(launcher) with a launcher that only counts.
 template <class F>
-PyObject* run_pass(const Context& context, F pass) {
+Index scratch_bytes(Resources resources, F pass) {
   Index bytes = 1;
-  pass(Queue(context.stream, context.resources, nullptr, &bytes));
-  PyObject* const address = PyObject_CallFunction(context.allocate, "L", bytes);
-  char* scratch = nullptr;
-  const bool allocated = address && to_pointer(address, &scratch);
-  Py_XDECREF(address);
-  if (!allocated) return nullptr;
+  pass(Launcher(nullptr, resources, nullptr, &bytes));
+  return bytes;
+}
+
+// Calls pass(launcher) without the GIL.
+template <class F>
+PyObject* launch(cudaStream_t stream, Resources resources, char* scratch, F pass) {
+  Index bytes = 1;
   cudaError_t status = cudaSuccess;
   PyThreadState* const state = PyEval_SaveThread();
   try {
-    pass(Queue(context.stream, context.resources, scratch, &bytes));
+    pass(Launcher(stream, resources, scratch, &bytes));
   } catch (const Failure& failure) {
     status = failure.status;
   }
@@ -73,117 +47,114 @@ PyObject* run_pass(const Context& context, F pass) {
   return none_or_error(status);
 }
 
-// Only HSIC can start again, so a Gram matrix of float64 numbers takes float64 at once.
-template <class F>
-PyObject* run_pass_for(const Input& x, const Context& context, F pass) {
-  return run_pass(context, [&](const Queue& queue) {
-    x.type == Storage::float64 ? pass(0.0, queue) : pass(0.0f, queue);
-  });
+// The first arguments of a pass that has no program, and so asks for its scratch as it goes.
+struct Context {
+  cudaStream_t stream;
+  Resources resources;
+  PyObject* allocate;  // From a number of bytes to an address.
+
+  template <class F>
+  PyObject* run(F pass) const {
+    PyObject* const address = PyObject_CallFunction(allocate, "L", scratch_bytes(resources, pass));
+    char* scratch = nullptr;
+    const bool allocated = address && to_pointer(address, &scratch);
+    Py_XDECREF(address);
+    return allocated ? launch(stream, resources, scratch, pass) : nullptr;
+  }
+};
+
+template <class... Rest>
+bool parse(PyObject* arguments, Context& context, const char* format, Rest... rest) {
+  char whole[32];
+  PyOS_snprintf(whole, sizeof whole, "O&O&O%s", format);
+  return PyArg_ParseTuple(arguments, whole, to_pointer, &context.stream, to_resources,
+                          &context.resources, &context.allocate, rest...);
 }
 
-PyObject* forward(PyObject*, PyObject* arguments) {
-  Context context;
+// Returns the program, and the bytes of its workspace and of its forward and its backward scratch.
+PyObject* compile(PyObject*, PyObject* arguments) {
   Problem problem;
-  Estimator biased;
-  void* values;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&O&", to_context, &context, to_problem, &problem,
-                        to_estimator, &biased, to_pointer, &values))
+  Resources resources;
+  if (!PyArg_ParseTuple(arguments, "O&O&", to_problem, &problem, to_resources, &resources))
     return nullptr;
-  return run_pass(context,
-                  [&](const Queue& queue) { hsic_forward(problem, biased, values, queue); });
-}
-
-PyObject* backward(PyObject*, PyObject* arguments) {
-  Context context;
-  Problem problem;
-  void* incoming;
-  Index stride;
+  const Program program(problem, resources);
+  // Counting follows no pointer, but null ones steer it.
+  double* const any = reinterpret_cast<double*>(WorkspaceLayout::kAlignment);
+  const Data data[2] = {};
   Gradient to[2];
-  if (!PyArg_ParseTuple(arguments, "O&O&O&LO&O&", to_context, &context, to_problem, &problem,
-                        to_pointer, &incoming, &stride, to_gradient, &to[0], to_gradient, &to[1]))
-    return nullptr;
-  return run_pass(context,
-                  [&](const Queue& queue) { hsic_backward(problem, incoming, stride, to, queue); });
-}
-
-PyObject* gram(PyObject*, PyObject* arguments) {
-  Context context;
-  Input x;
-  std::optional<Estimator> centring;
-  Numbers out;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&O&", to_context, &context, to_input, &x, to_centring,
-                        &centring, to_numbers, &out))
-    return nullptr;
-  return run_pass_for(x, context, [&](auto zero, const Queue& queue) {
-    gram_forward<decltype(zero)>(x, centring, out, queue);
+  for (int side = 0; side < 2; ++side) {
+    const Operand& x = problem.operands[side];
+    to[side] = {x.needs_grad ? any : nullptr, x.needs_sigma_grad ? any : nullptr};
+  }
+  const Call call(program, any, data);
+  const Index forward =
+      scratch_bytes(resources, [&](Launcher to_count) { call.forward(any, to_count); });
+  const Index backward = scratch_bytes(resources, [&](Launcher to_count) {
+    if (problem.is_differentiated()) call.backward(any, to, to_count);
   });
+  return Py_BuildValue("NLLL", from_program(program), program.layout.bytes, forward, backward);
 }
 
-PyObject* gram_gradients(PyObject*, PyObject* arguments) {
-  Context context;
-  Input x, incoming;
-  std::optional<Estimator> centring;
-  Gradient to;
-  int is_double;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&p", to_context, &context, to_input, &x, to_centring,
-                        &centring, to_input, &incoming, to_gradient, &to, &is_double))
+// Backward if there are gradients, and then `output` is its own gradient.
+PyObject* run_program(PyObject*, PyObject* arguments) {
+  cudaStream_t stream;
+  Program program;
+  void *workspace, *output;
+  Data data[2];
+  char* scratch;
+  Gradient gradients[2] = {};
+  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&O&|O&", to_pointer, &stream, to_program<Program>,
+                        &program, to_pointer, &workspace, to_data, data, to_pointer, &scratch,
+                        to_pointer, &output, to_gradients, gradients))
     return nullptr;
-  return run_pass_for(x, context, [&](auto zero, const Queue& queue) {
-    gram_backward<decltype(zero)>(x, centring, incoming, to, is_double, queue);
+  const Call call(program, workspace, data);
+  const bool is_backward = gradients[0].wanted() || gradients[1].wanted();
+  return launch(stream, program.resources, scratch, [&](const Launcher& launcher) {
+    is_backward ? call.backward(output, gradients, launcher) : call.forward(output, launcher);
   });
 }
 
 PyObject* gram_block(PyObject*, PyObject* arguments) {
   Context context;
-  Input x;
+  Problem problem;
+  Data data[2];
   Window w;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&LLLL", to_context, &context, to_input, &x, to_numbers,
-                        &w.numbers, &w.top, &w.bottom, &w.left, &w.right))
+  if (!parse(arguments, context, "O&O&LLLLO&", to_problem, &problem, to_data, data, &w.top,
+             &w.bottom, &w.left, &w.right, to_pointer, &w.numbers.data))
     return nullptr;
-  return run_pass_for(x, context, [&](auto zero, const Queue& queue) {
-    gram_window<decltype(zero)>(x, true, w, queue);
-  });
-}
-
-PyObject* median(PyObject*, PyObject* arguments) {
-  Context context;
-  Input x;
-  double tie, *sigmas;
-  Numbers slopes;
-  if (!PyArg_ParseTuple(arguments, "O&O&dO&O&", to_context, &context, to_input, &x, &tie,
-                        to_pointer, &sigmas, to_numbers, &slopes))
-    return nullptr;
-  return run_pass(context, [&](const Queue& queue) { median_rule(x, tie, sigmas, slopes, queue); });
+  w.numbers.is_double = problem.is_double;
+  const Program program(problem, context.resources);
+  const Call call(program, nullptr, data);
+  const auto write = call.gram_in_float64() ? gram_window<double> : gram_window<float>;
+  return context.run(
+      [&](const Launcher& launcher) { write(call.input(0), true, w, launcher, {}); });
 }
 
 PyObject* rebuild(PyObject*, PyObject* arguments) {
   Context context;
   Bank bank;
-  if (!PyArg_ParseTuple(arguments, "O&O&", to_context, &context, to_bank, &bank)) return nullptr;
-  return run_pass(context, [&](const Queue& queue) { bank_rebuild(bank, queue); });
+  if (!parse(arguments, context, "O&", to_bank, &bank)) return nullptr;
+  return context.run([&](const Launcher& launcher) { bank_rebuild(bank, launcher); });
 }
 
 PyObject* enqueue(PyObject*, PyObject* arguments) {
   Context context;
   Bank bank;
   Arrivals a{};
-  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&L", to_context, &context, to_bank, &bank, to_pointer,
-                        &a.cursor, to_pointer, &a.rows, to_pointer, &a.labels, &a.count))
+  if (!parse(arguments, context, "O&O&O&O&L", to_bank, &bank, to_pointer, &a.cursor, to_pointer,
+             &a.rows, to_pointer, &a.labels, &a.count))
     return nullptr;
-  return run_pass(context, [&](const Queue& queue) { bank_enqueue(bank, a, queue); });
+  return context.run([&](const Launcher& launcher) { bank_enqueue(bank, a, launcher); });
 }
 
 PyObject* mean(PyObject*, PyObject* arguments) {
   Context context;
   Bank bank;
   Index size;
-  Estimator centring;
   double* matrix;
-  if (!PyArg_ParseTuple(arguments, "O&O&LO&O&", to_context, &context, to_bank, &bank, &size,
-                        to_estimator, &centring, to_pointer, &matrix))
+  if (!parse(arguments, context, "O&LO&", to_bank, &bank, &size, to_pointer, &matrix))
     return nullptr;
-  return run_pass(context,
-                  [&](const Queue& queue) { bank_mean(bank, size, centring, matrix, queue); });
+  return context.run([&](const Launcher& launcher) { bank_mean(bank, size, matrix, launcher); });
 }
 
 // Raises unless there is a driver that is new enough, and code for the current device.
@@ -195,12 +166,9 @@ PyObject* probe(PyObject*, PyObject*) {
 PyObject* runtime_version(PyObject*, PyObject*) { return PyLong_FromLong(CUDART_VERSION); }
 
 PyMethodDef methods[] = {
-    {"hsic_forward", forward, METH_VARARGS, nullptr},
-    {"hsic_backward", backward, METH_VARARGS, nullptr},
-    {"gram_forward", gram, METH_VARARGS, nullptr},
-    {"gram_backward", gram_gradients, METH_VARARGS, nullptr},
+    {"compile", compile, METH_VARARGS, nullptr},
+    {"run", run_program, METH_VARARGS, nullptr},
     {"gram_block", gram_block, METH_VARARGS, nullptr},
-    {"median", median, METH_VARARGS, nullptr},
     {"bank_rebuild", rebuild, METH_VARARGS, nullptr},
     {"bank_enqueue", enqueue, METH_VARARGS, nullptr},
     {"bank_mean", mean, METH_VARARGS, nullptr},

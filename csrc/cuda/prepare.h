@@ -6,8 +6,8 @@
 #pragma once
 
 #include "../shared/digits.h"
+#include "launcher.h"
 #include "product.h"
-#include "queue.h"
 
 namespace hsic::gpu {
 
@@ -48,16 +48,16 @@ struct Frame {
 };
 
 // An input, and what its survey finds. Unless `centred`, the kernel's values are left as they are.
-struct Operand {
+struct Framed {
   Input input;
   bool centred;
   Frame* frames;
   double* centres;  // (count, d), for the linear kernel.
 
-  static Operand of(const Input& input, bool centred, Queue& queue) {
-    const Index count = input.kernel == Kernel::given ? 0 : input.count;
-    return {input, centred, queue.take<Frame>(count),
-            queue.take<double>(input.radial() ? 0 : count * input.d)};
+  static Framed of(const Input& input, bool centred, Launcher& launcher) {
+    const Index count = input.kernel.given() ? 0 : input.count;
+    return {input, centred, launcher.take<Frame>(count),
+            launcher.take<double>(input.radial() ? 0 : count * input.d)};
   }
 
   template <class Stored>
@@ -78,10 +78,10 @@ struct Packed {
   static Index strip_bytes(const Input& x, bool columns, bool rows) {
     return 4 * kSide<float> * (columns * (depth(x) + 1) + rows * width(x));
   }
-  static Packed take(const Input& x, Index strips, bool columns, bool rows, Queue& queue) {
-    return {queue.take<Vec<float>>(columns * strips * depth(x) * kChunks),
-            queue.take<float>(columns * strips * kSide<float>),
-            queue.take<float>(rows * strips * kSide<float> * width(x)),
+  static Packed take(const Input& x, Index strips, bool columns, bool rows, Launcher& launcher) {
+    return {launcher.take<Vec<float>>(columns * strips * depth(x) * kChunks),
+            launcher.take<float>(columns * strips * kSide<float>),
+            launcher.take<float>(rows * strips * kSide<float> * width(x)),
             {}};
   }
 
@@ -101,18 +101,18 @@ struct Prepare {
 
   // One operand's tasks. Its surveys come first.
   struct Part {
-    Operand x;
+    Framed x;
     Packed packed;
     Index surveys, strips;
   };
 
   Part parts[2];
   Region region;
-  Doubts flags;  // To be lowered.
+  Float64Flags flags;  // The first launch of a call clears them.
 
   HSIC_DEVICE void operator()(Index task, Shared& shared) const {
     if (task == 0 && thread() == 0 && flags.any) *flags.any = 0;
-    if (task == 0 && thread() < Doubts::kHeader && flags.gradients) flags.gradients[thread()] = 0;
+    if (task == 0 && thread() == 0 && flags.gradients) *flags.gradients = 0;
     const Index first = parts[0].surveys + parts[0].strips;
     const Part& part = parts[task >= first];
     if (task >= first) task -= first;
@@ -128,7 +128,7 @@ struct Prepare {
   static constexpr float kFar = 0x1p48f;
 
   template <class Stored>
-  static HSIC_DEVICE void survey(const Operand& x, const Stored* data, Index member,
+  static HSIC_DEVICE void survey(const Framed& x, const Stored* data, Index member,
                                  BlockSums<9>& sums) {
     const Input& input = x.input;
     const double sigma = input.bandwidth(member);
@@ -165,7 +165,7 @@ struct Prepare {
   HSIC_DEVICE void pack(const Part& part, const Stored* data, Index place,
                         Tile<float>& tile) const {
     constexpr int kRows = kSide<float>;
-    const Operand& x = part.x;
+    const Framed& x = part.x;
     const Packed& packed = part.packed;
     const Input& input = x.input;
     const Index member = packed.members.first + place / region.slots();
@@ -206,16 +206,17 @@ struct Prepare {
 // A call's operands. The first packing also surveys them, which saves a launch.
 class Preparer {
  public:
-  Preparer(Queue& queue, bool centred, const Input& x, const Input* y = nullptr, Doubts flags = {})
-      : queue_(queue), job_{{}, {}, flags} {
+  Preparer(Launcher& launcher, bool centred, const Input& x, const Input* y = nullptr,
+           Float64Flags flags = {})
+      : launcher_(launcher), job_{{}, {}, flags} {
     for (int side = 0; side < (y ? 2 : 1); ++side) {
       Prepare::Part& part = job_.parts[side];
-      part.x = Operand::of(side ? *y : x, centred, queue);
+      part.x = Framed::of(side ? *y : x, centred, launcher);
       part.surveys = part.x.frames ? part.x.input.count : 0;
     }
   }
 
-  const Operand& operand(int side) const { return job_.parts[side].x; }
+  const Framed& operand(int side) const { return job_.parts[side].x; }
 
   // Launches nothing if there is nothing to do.
   void pack(const Region& region, const Packed& x, const Packed& y = {}) {
@@ -228,13 +229,13 @@ class Preparer {
       part.strips = wanted ? part.packed.members.size * region.slots() : 0;
       tasks += part.surveys + part.strips;
     }
-    queue_.launch(job_, tasks);
+    launcher_.launch(job_, tasks);
     job_.parts[0].surveys = job_.parts[1].surveys = 0;
     job_.flags = {};
   }
 
  private:
-  const Queue queue_;
+  const Launcher launcher_;
   Prepare job_;
 };
 

@@ -15,7 +15,7 @@ constexpr int kStep = 16;
 constexpr int kRun = 512;
 
 template <class T>
-struct Workspace {
+struct SharedTiles {
   Tile<T> tiles[2];
   Vec<T> stages[2][2][kStep][kChunks];
 };
@@ -93,10 +93,10 @@ class InputLines {
 
 // Where a thread's square lies in the tile. Neighbouring lanes alternate between rows and columns,
 // which lets shared memory broadcast each vector that they read.
-struct Seat {
+struct ThreadPosition {
   int half, row_chunks[2], col_chunk;  // The second chunk of columns is 8 further.
 
-  HSIC_DEVICE Seat() {
+  HSIC_DEVICE ThreadPosition() {
     const int t = thread(), row = (t >> 1 & 1) + (t >> 2 & 2) + (t >> 3 & 4);
     half = t / 64, col_chunk = (t & 1) + (t >> 1 & 2) + (t >> 2 & 4);
     // The two halves of the block take their two chunks of rows in opposite orders.
@@ -138,15 +138,15 @@ struct Times {
 };
 
 template <class T, class Term>
-HSIC_DEVICE void add_step(const Vec<T> (*stage)[kStep][kChunks], const Seat& seat, Term term,
-                          Square<T>& sums) {
+HSIC_DEVICE void add_step(const Vec<T> (*stage)[kStep][kChunks], const ThreadPosition& position,
+                          Term term, Square<T>& sums) {
   // Other terms are longer, and unrolling them would cost registers for no gain.
   [[maybe_unused]] constexpr int kUnrolled = kSingle<T> && !std::is_same_v<Term, Times> ? 1 : 8;
 #pragma unroll kUnrolled
   for (int step = 0; step < kStep / 2; ++step) {
-    const int k = seat.half * (kStep / 2) + step;
-    const Vec<T> a[2] = {stage[0][k][seat.row_chunks[0]], stage[0][k][seat.row_chunks[1]]};
-    const Vec<T> b[2] = {stage[1][k][seat.col_chunk], stage[1][k][seat.col_chunk + 8]};
+    const int k = position.half * (kStep / 2) + step;
+    const Vec<T> a[2] = {stage[0][k][position.row_chunks[0]], stage[0][k][position.row_chunks[1]]};
+    const Vec<T> b[2] = {stage[1][k][position.col_chunk], stage[1][k][position.col_chunk + 8]};
     HSIC_UNROLL
     for (int i = 0; i < Square<T>::kSize; ++i) {
       HSIC_UNROLL
@@ -160,18 +160,18 @@ HSIC_DEVICE void add_step(const Vec<T> (*stage)[kStep][kChunks], const Seat& sea
 // Adds to `out`, or overwrites it if `fresh`. `term` also gets the place in the thread's square.
 // It has a barrier before it first writes `out`, and one at its end.
 template <class T, class A, class B, class Term>
-HSIC_DEVICE void multiply(A a, B b, Index depth, Term term, bool fresh, Workspace<T>& space,
+HSIC_DEVICE void multiply(A a, B b, Index depth, Term term, bool fresh, SharedTiles<T>& space,
                           Tile<T>& out) {
   for (Index start = 0; start < depth; start += kRun, fresh = false) {
     const int steps = int(divide_up(at_most<Index>(depth - start, kRun), kStep));
-    const Seat seat;
+    const ThreadPosition position;
     const int k = Share<T>::k(), chunk = Share<T>::chunk();
     Square<T> sums{};
     Share<T> left{}, right{};
 #pragma unroll 1
     for (int step = 0;; ++step) {
       if (step < steps) a.load(left), b.load(right);
-      if (step > 0) add_step(space.stages[~step & 1], seat, term, sums);
+      if (step > 0) add_step(space.stages[~step & 1], position, term, sums);
       if (step == steps) break;
       stage(a, left, &space.stages[step & 1][0][k][chunk]);
       stage(b, right, &space.stages[step & 1][1][k][chunk]);
@@ -180,7 +180,7 @@ HSIC_DEVICE void multiply(A a, B b, Index depth, Term term, bool fresh, Workspac
     // The halves of the block add to opposite halves of the tile, and then change over.
     HSIC_UNROLL
     for (int which = 0; which < 2; ++which) {
-      seat.each_vector(out, which, [&](int i, int j, Vec<T>& to) {
+      position.each_vector(out, which, [&](int i, int j, Vec<T>& to) {
         Vec<T> v = fresh && which == 0 ? Vec<T>{} : to;
         HSIC_UNROLL
         for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] += sums.entries[i][j + lane];

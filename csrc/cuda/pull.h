@@ -15,9 +15,9 @@ namespace hsic::gpu {
 template <class T>
 struct Pull {
   static constexpr int kResident = 2;
-  using Shared = Workspace<T>;
+  using Shared = SharedTiles<T>;
 
-  Operand x;
+  Framed x;
   Packed packed;
   Region region;
   Batch members;
@@ -94,7 +94,7 @@ struct Pull {
     Square<T> own;
     HSIC_UNROLL
     for (int which = 0; which < 2; ++which)
-      Seat().each_vector(origins, which, [&](int i, int j, Vec<T> v) {
+      ThreadPosition().each_vector(origins, which, [&](int i, int j, Vec<T> v) {
         HSIC_UNROLL
         for (int lane = 0; lane < kLanes<T>; ++lane) own.entries[i][j + lane] = v[lane];
       });
@@ -122,7 +122,7 @@ struct Pull {
       __syncthreads();
     }
     const Unit<T> unit = x.frames[member].unit<T>();
-    const bool last = Index(others.end()) * kSide<T> >= input.n;
+    const auto [first, last] = region.ends(strip);
 #pragma unroll 4
     for (int entry = thread(); entry < kSide<T> * kSide<T>; entry += kThreads) {
       const int i = entry / kSide<T>, j = entry % kSide<T>;
@@ -131,7 +131,7 @@ struct Pull {
       double sum = space.tiles[0].entry(i, j);
       if (subtracts)
         sum -= sums[i] * reinterpret_cast<const float*>(packed_row(member, strip, i, left))[j];
-      if (others.begin) sum += running[at];
+      if (!first) sum += running[at];
       if (last) {
         rows.set(at, sum * (2 * factor * unit.to_s) * unit.scale);
       } else {

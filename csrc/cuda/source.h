@@ -11,32 +11,33 @@
 namespace hsic::gpu {
 
 // The sum of several members' matrices over a region, in parts that are still to be added.
-struct Mixture {
+struct PartialSum {
   double* parts;  // (tiles, groups, side, side)
   int groups;
   double factor;
 };
 
 struct Source {
-  enum Kind { rows, kept_pairs, kept_values, mixed, symmetric_matrix, any_matrix };
+  enum Kind { rows, kept_pairs, kept_values, summed, symmetric_matrix, any_matrix };
 
   Kind kind;
-  Operand x;
+  Framed x;
   Packed packed;
-  Mixture mixture;
-  // Float32 tiles, for each member or for their mixture. Other kinds than the kept ones fill them.
+  PartialSum partial_sum;
+  // Float32 tiles, for each member or for their weighted sum. Other kinds than the kept ones fill
+  // them.
   float* kept;
 
-  static Source of(const Operand& x) {
-    return {x.input.kernel == Kernel::given ? symmetric_matrix : rows, x, {}, {}, nullptr};
+  static Source of(const Framed& x) {
+    return {x.input.kernel.given() ? symmetric_matrix : rows, x, {}, {}, nullptr};
   }
 
   // Makes room to pack `members` members at once, if this type and this kind need it.
   template <class T>
-  void take_room(Index members, Index slots, bool with_rows, Queue& queue) {
+  void take_room(Index members, Index slots, bool with_rows, Launcher& launcher) {
     if (kSingle<T>)
       packed = Packed::take(x.input, std::min(members, x.input.count) * slots, kind == rows,
-                            with_rows, queue);
+                            with_rows, launcher);
   }
   template <class T>
   Index strip_bytes(bool with_rows) const {
@@ -49,7 +50,7 @@ struct Source {
 
 // Computes a tile from the input's own numbers.
 template <class T>
-HSIC_DEVICE void measure(const Operand& x, Index member, Spot spot, Workspace<T>& space,
+HSIC_DEVICE void measure(const Framed& x, Index member, TileIndex where, SharedTiles<T>& space,
                          Tile<T>& tile) {
   const Input& input = x.input;
   const auto product = [&](auto map, auto term) {
@@ -58,7 +59,7 @@ HSIC_DEVICE void measure(const Operand& x, Index member, Spot spot, Workspace<T>
       return InputLines<T, true, decltype(map)>(input, input.at(member, first, 0), input.d, rows,
                                                 map);
     };
-    multiply(lines(spot.top<T>()), lines(spot.left<T>()), input.d, term, true, space, tile);
+    multiply(lines(where.top<T>()), lines(where.left<T>()), input.d, term, true, space, tile);
   };
   if constexpr (!kSingle<T>) {
     if (!input.radial()) {
@@ -82,11 +83,11 @@ HSIC_DEVICE void measure(const Operand& x, Index member, Spot spot, Workspace<T>
 
 // Computes a tile from packed rows. Returns false if that lost digits.
 HSIC_DEVICE bool multiply_packed(const Source& source, const Region& region, Index member,
-                                 Spot spot, Workspace<float>& space, Tile<float>& tile) {
+                                 TileIndex where, SharedTiles<float>& space, Tile<float>& tile) {
   const Packed& packed = source.packed;
   const Index depth = Packed::depth(source.x.input);
-  const Index above = packed.place(region, member, spot.row);
-  const Index beside = packed.place(region, member, spot.col);
+  const Index above = packed.place(region, member, where.row);
+  const Index beside = packed.place(region, member, where.col);
   multiply(PackedLines<float>{packed.columns + above * depth * kChunks, kChunks},
            PackedLines<float>{packed.columns + beside * depth * kChunks, kChunks}, depth, Times{},
            true, space, tile);
@@ -99,7 +100,7 @@ HSIC_DEVICE bool multiply_packed(const Source& source, const Region& region, Ind
   bool near = false;
   each_vector<float>([&](int i, int chunk) {
     Vec<float> v = tile.vector(i, chunk);
-    const int itself = spot.diagonal() ? i - chunk * kLanes<float> : -1;
+    const int itself = where.diagonal() ? i - chunk * kLanes<float> : -1;
     HSIC_UNROLL
     for (int lane = 0; lane < kLanes<float>; ++lane) {
       const float norms = row_norms[i] + col_norms[lane], distance = norms - 2 * v[lane];
@@ -114,13 +115,13 @@ HSIC_DEVICE bool multiply_packed(const Source& source, const Region& region, Ind
 }
 
 template <class T>
-HSIC_DEVICE void read_mixture(const Mixture& mixture, int index, Tile<T>& tile) {
+HSIC_DEVICE void read_partial_sum(const PartialSum& partial_sum, int index, Tile<T>& tile) {
   constexpr int kEntries = kSide<T> * kSide<T>, kPieces = kLanes<T> / kLanes<double>;
-  const double* const parts = mixture.parts + Index(index) * mixture.groups * kEntries;
+  const double* const parts = partial_sum.parts + Index(index) * partial_sum.groups * kEntries;
   each_vector<T>([&](int i, int chunk) {
     double sums[kLanes<T>] = {};
 #pragma unroll 4
-    for (int group = 0; group < mixture.groups; ++group) {
+    for (int group = 0; group < partial_sum.groups; ++group) {
       const auto* const from = reinterpret_cast<const Vec<double>*>(parts + group * kEntries);
       HSIC_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
@@ -130,20 +131,20 @@ HSIC_DEVICE void read_mixture(const Mixture& mixture, int index, Tile<T>& tile) 
     }
     Vec<T> v;
     HSIC_UNROLL
-    for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] = T(sums[lane] * mixture.factor);
+    for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] = T(sums[lane] * partial_sum.factor);
     tile.vector(i, chunk) = v;
   });
 }
 
 // Matrices are float32 or float64. One that may not be symmetric is averaged with its transpose.
 template <class T>
-HSIC_DEVICE void read_matrix(const Input& matrix, bool symmetric, Index member, Spot spot,
+HSIC_DEVICE void read_matrix(const Input& matrix, bool symmetric, Index member, TileIndex where,
                              Tile<T>& tile) {
   const Numbers numbers{const_cast<void*>(matrix.data), matrix.type == Storage::float64};
   each_vector<T>([&](int i, int chunk) {
 #pragma unroll 1
     for (int j = chunk * kLanes<T>; j < (chunk + 1) * kLanes<T>; ++j) {
-      const Index row = spot.top<T>() + i, col = spot.left<T>() + j;
+      const Index row = where.top<T>() + i, col = where.left<T>() + j;
       double v = 0;
       if (row < matrix.n && col < matrix.n) {
         v = numbers.get(matrix.at(member, row, col));
@@ -157,24 +158,23 @@ HSIC_DEVICE void read_matrix(const Input& matrix, bool symmetric, Index member, 
 // Puts pairs or values into the thread's own vectors of `tile`, and returns whether they are
 // direct. Entries beyond the matrix hold anything.
 template <class T>
-HSIC_DEVICE bool fetch(const Source& source, const Region& region, Index output, Spot spot,
-                       Workspace<T>& space, Tile<T>& tile) {
+HSIC_DEVICE bool fetch(const Source& source, const Region& region, Index output, TileIndex where,
+                       SharedTiles<T>& space, Tile<T>& tile) {
   const Input& input = source.x.input;
-  const Index member =
-      source.gives_pairs() || input.kernel == Kernel::given ? input.member_for(output) : 0;
+  const Index member = source.gives_pairs() || input.kernel.given() ? input.member_for(output) : 0;
   bool direct = !kSingle<T>;
   if (source.kind == Source::rows) {
-    if constexpr (kSingle<T>) direct = !multiply_packed(source, region, member, spot, space, tile);
-    if (direct) measure(source.x, member, spot, space, tile);
-  } else if (source.kind == Source::mixed) {
-    read_mixture(source.mixture, region.index(spot), tile);
-  } else if (input.kernel == Kernel::given) {
-    read_matrix(input, source.kind == Source::symmetric_matrix, member, spot, tile);
+    if constexpr (kSingle<T>) direct = !multiply_packed(source, region, member, where, space, tile);
+    if (direct) measure(source.x, member, where, space, tile);
+  } else if (source.kind == Source::summed) {
+    read_partial_sum(source.partial_sum, region.index(where), tile);
+  } else if (input.kernel.given()) {
+    read_matrix(input, source.kind == Source::symmetric_matrix, member, where, tile);
   }
   if constexpr (kSingle<T>) {
     if (!source.kept) return direct;
     const Index index =
-        member * triangle(divide_up(input.n, kSide<T>)) + triangle(spot.col) + spot.row;
+        member * triangle(divide_up(input.n, kSide<T>)) + triangle(where.col) + where.row;
     Vec<T>* const kept = reinterpret_cast<Vec<T>*>(source.kept) + index * kTileVectors<T>;
     const bool reading = source.kind == Source::kept_pairs || source.kind == Source::kept_values;
     // A direct tile is kept with its signs changed.
@@ -197,9 +197,9 @@ HSIC_DEVICE bool fetch(const Source& source, const Region& region, Index output,
 
 // The values and slopes for a vector of pairs. The linear kernel's values are the pairs.
 template <class T>
-class Function {
+class Evaluator {
  public:
-  HSIC_DEVICE Function(const Operand& x, Index output) : kernel_(x.input.kernel) {
+  HSIC_DEVICE Evaluator(const Framed& x, Index output) : kernel_(x.input.kernel) {
     const Frame& frame = x.frames[x.input.member_for(output)];
     typical_ = T(frame.typical), less_one_ = frame.less_one;
   }
@@ -226,7 +226,7 @@ class Function {
 template <class T>
 HSIC_DEVICE void evaluate(const Source& source, Index output, Tile<T>& tile) {
   if (!source.gives_pairs() || !source.x.input.radial()) return;
-  const Function<T> function(source.x, output);
+  const Evaluator<T> function(source.x, output);
   each_vector<T>(
       [&](int i, int chunk) { tile.vector(i, chunk) = function(tile.vector(i, chunk)).value; });
 }
@@ -236,11 +236,11 @@ HSIC_DEVICE void evaluate(const Source& source, Index output, Tile<T>& tile) {
 template <class T>
 class Centring {
  public:
-  HSIC_DEVICE Centring(const double* offsets, Spot spot, Index n)
-      : offsets_(offsets), top_(spot.top<T>()), last_(n - 1) {
+  HSIC_DEVICE Centring(const double* offsets, TileIndex where, Index n)
+      : offsets_(offsets), top_(where.top<T>()), last_(n - 1) {
     HSIC_UNROLL
     for (int lane = 0; lane < kLanes<T>; ++lane)
-      cols_[lane] = offset(spot.left<T>() + thread() % kChunks * kLanes<T> + lane);
+      cols_[lane] = offset(where.left<T>() + thread() % kChunks * kLanes<T> + lane);
   }
 
   // For one of the thread's own vectors, in row i.
@@ -272,13 +272,13 @@ struct Weighting {
     return weights.data ? factor * weights.get(first_weight + output * weight_stride) : 1;
   }
   template <class T>
-  HSIC_DEVICE Centring<T> centring(Index output, Spot spot, Index n) const {
-    return {offsets ? offsets + output * offset_stride : nullptr, spot, n};
+  HSIC_DEVICE Centring<T> centring(Index output, TileIndex where, Index n) const {
+    return {offsets ? offsets + output * offset_stride : nullptr, where, n};
   }
   template <class T>
-  HSIC_DEVICE void apply(Index output, Spot spot, Index n, Tile<T>& tile) const {
+  HSIC_DEVICE void apply(Index output, TileIndex where, Index n, Tile<T>& tile) const {
     if (!offsets && !weights.data) return;
-    const Centring<T> centre = centring<T>(output, spot, n);
+    const Centring<T> centre = centring<T>(output, where, n);
     const double by = weight(output);
     each_vector<T>(
         [&](int i, int chunk) { tile.vector(i, chunk) = centre(tile.vector(i, chunk), i, by); });
@@ -287,9 +287,9 @@ struct Weighting {
 
 // Zeros what lies beyond the matrix, and its diagonal unless that counts.
 template <class T>
-HSIC_DEVICE void clear_margin(Spot spot, Index n, bool diagonal, Tile<T>& tile) {
-  const Index rows = n - spot.top<T>(), cols = n - spot.left<T>();
-  const bool hollow = spot.diagonal() && !diagonal;
+HSIC_DEVICE void clear_margin(TileIndex where, Index n, bool diagonal, Tile<T>& tile) {
+  const Index rows = n - where.top<T>(), cols = n - where.left<T>();
+  const bool hollow = where.diagonal() && !diagonal;
   if (cols >= kSide<T> && !hollow) return;
   each_entry(tile, [&](int i, int j, T& v) {
     if (i >= rows || j >= cols || (hollow && i == j)) v = 0;

@@ -14,15 +14,19 @@ namespace hsic::gpu {
 enum Total { kKL, kKK, kLL, kSquaredKL, kTotals };
 
 // Where the sums of all regions end up, for each output.
-struct Tally {
+struct RunningSums {
   double* rows;       // (2, n), without the diagonal.
   double* diagonals;  // (2, n)
   double* totals;     // (strips, kTotals)
   Index n, strips;
 
-  static Tally take(Index outputs, Index n, Index strips, Queue& queue) {
-    return {queue.take<double>(outputs * 2 * n), queue.take<double>(outputs * 2 * n),
-            queue.take<double>(outputs * strips * kTotals), n, strips};
+  static RunningSums take(Index outputs, Index n, Index strips, Launcher& launcher) {
+    return {launcher.take<double>(outputs * 2 * n), launcher.take<double>(outputs * 2 * n),
+            launcher.take<double>(outputs * strips * kTotals), n, strips};
+  }
+  void clear(Index outputs, const Launcher& launcher) const {
+    for (double* lines : {rows, diagonals}) launcher.clear(lines, outputs * 2 * n);
+    launcher.clear(totals, outputs * strips * kTotals);
   }
   HSIC_DEVICE Index at(Index output, int side, Index row) const {
     return (2 * output + side) * n + row;
@@ -38,7 +42,7 @@ struct TileSums {
 template <class T>
 struct Sum {
   static constexpr int kResident = 3;
-  using Shared = Workspace<T>;
+  using Shared = SharedTiles<T>;
 
   Source sources[2];
   int sides;                      // With one, L is K.
@@ -46,27 +50,29 @@ struct Sum {
   Region region;
   Batch outputs;
   TileSums<T>* sums;
-  Tally tally;
-  Doubts doubts;
+  RunningSums running;
+  Float64Flags flags;
 
   HSIC_DEVICE void operator()(Index task, Shared& space) const {
     const Index output = outputs.first + task / region.tiles();
-    if (!kSingle<T> && !doubts.concern(output)) return;
-    const Spot spot = region.spot(int(task % region.tiles()));
+    if (!kSingle<T> && !flags.concern(output)) return;
+    const TileIndex where = region.tile_at(int(task % region.tiles()));
 #pragma unroll 1
     for (int side = 0; side < sides; ++side) {
       Tile<T>& tile = space.tiles[side];
-      fetch(sources[side], region, output, spot, space, tile);
+      fetch(sources[side], region, output, where, space, tile);
       evaluate(sources[side], output, tile);
       if (!kSingle<T> && earlier_offsets)
-        Weighting{earlier_offsets + side * tally.n, 2 * tally.n}.apply(output, spot, tally.n, tile);
-      if (spot.diagonal())
+        Weighting{earlier_offsets + side * running.n, 2 * running.n}.apply(output, where, running.n,
+                                                                           tile);
+      if (where.diagonal())
         each_entry(tile, [&](int i, int j, T v) {
-          const Index row = spot.top<T>() + i;
-          if (i == j && row < tally.n) tally.diagonals[tally.at(output, side, row)] = v;
-          if (i == j && row < tally.n && sides == 1) tally.diagonals[tally.at(output, 1, row)] = v;
+          const Index row = where.top<T>() + i;
+          if (i == j && row < running.n) running.diagonals[running.at(output, side, row)] = v;
+          if (i == j && row < running.n && sides == 1)
+            running.diagonals[running.at(output, 1, row)] = v;
         });
-      clear_margin(spot, tally.n, false, tile);
+      clear_margin(where, running.n, false, tile);
     }
     __syncthreads();
     sum_lines(space.tiles[0], space.tiles[sides - 1], sums[task]);
@@ -105,7 +111,7 @@ struct Sum {
   }
 };
 
-// Adds a region's shares to the tally. A block takes one strip of one output.
+// Adds a region's shares to the running sums. A block takes one strip of one output.
 template <class T>
 struct Collect {
   static constexpr int kResident = 4;
@@ -114,12 +120,12 @@ struct Collect {
   Region region;
   Batch outputs;
   const TileSums<T>* sums;
-  Tally tally;
-  Doubts doubts;
+  RunningSums running;
+  Float64Flags flags;
 
   HSIC_DEVICE void operator()(Index task, Shared&) const {
     const Index output = outputs.first + task / region.slots();
-    if (kSingle<T> || doubts.concern(output)) add(output, region.strip(int(task % region.slots())));
+    if (kSingle<T> || flags.concern(output)) add(output, region.strip(int(task % region.slots())));
   }
 
   HSIC_DEVICE void add(Index output, int strip) const {
@@ -127,13 +133,13 @@ struct Collect {
     const Span others = region.others(strip);
     const int side = thread() / 64, line = thread() % 64;
     const Index row = Index(strip) * kSide<T> + line;
-    if (line < kSide<T> && row < tally.n) {
-      double& to = tally.rows[tally.at(output, side, row)];
+    if (line < kSide<T> && row < running.n) {
+      double& to = running.rows[running.at(output, side, row)];
       double sum = others.begin ? to : 0;
 #pragma unroll 8
       for (int other = others.begin; other < others.end(); ++other) {
-        const Spot spot{at_most(strip, other), at_least(strip, other)};
-        sum += tiles[region.index(spot)].lines[other < strip][side][line];
+        const TileIndex where{at_most(strip, other), at_least(strip, other)};
+        sum += tiles[region.index(where)].lines[other < strip][side][line];
       }
       to = sum;
     }
@@ -147,7 +153,7 @@ struct Collect {
       sum += (totals[2 * down][which] + totals[2 * down + 1][which]) * (other == strip ? 1 : 2);
     }
     sum = warp_sum(sum);
-    double& to = tally.totals[(output * tally.strips + strip) * kTotals + total];
+    double& to = running.totals[(output * running.strips + strip) * kTotals + total];
     if (thread() % kWarp == 0) to = others.begin ? to + sum : sum;
   }
 };

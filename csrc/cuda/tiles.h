@@ -61,7 +61,7 @@ struct Span {
 };
 
 // A tile, by the strips of its rows and its columns.
-struct Spot {
+struct TileIndex {
   int row, col;
 
   HSIC_DEVICE bool diagonal() const { return row == col; }
@@ -79,6 +79,7 @@ struct Spot {
 // both are numbered by slots.
 struct Region {
   Span rows, cols;
+  Ends row_ends = {}, col_ends = {};
 
   HSIC_INLINE bool diagonal() const { return rows.begin == cols.begin; }
   HSIC_INLINE int tiles() const { return diagonal() ? triangle(rows.size) : rows.size * cols.size; }
@@ -89,15 +90,16 @@ struct Region {
   HSIC_DEVICE int slot(int strip) const {
     return strip < rows.end() ? strip - rows.begin : strip - cols.begin + rows.size;
   }
+  HSIC_DEVICE Ends ends(int strip) const { return strip < rows.end() ? row_ends : col_ends; }
   // The strips that a strip meets here.
   HSIC_DEVICE Span others(int strip) const { return strip < rows.end() ? cols : rows; }
 
   // Tiles are numbered down each column.
-  HSIC_DEVICE int index(Spot spot) const {
-    const int i = spot.row - rows.begin, j = spot.col - cols.begin;
+  HSIC_DEVICE int index(TileIndex where) const {
+    const int i = where.row - rows.begin, j = where.col - cols.begin;
     return (diagonal() ? triangle(j) : j * rows.size) + i;
   }
-  HSIC_DEVICE Spot spot(int index) const {
+  HSIC_DEVICE TileIndex tile_at(int index) const {
     if (!diagonal()) return {rows.begin + index % rows.size, cols.begin + index / rows.size};
     int j = int(sqrtf(2.0f * index));  // Right, or one too many.
     j -= triangle(j) > index;
@@ -117,13 +119,13 @@ void each_batch(Index count, Index size, F body) {
 }
 
 // Cuts a matrix into regions.
-class Plan {
+class Partition {
  public:
-  Plan(Index strips, Index tile_bytes, Resources resources)
-      : strips_(int(strips)), tile_bytes_(tile_bytes), budget_(resources.budget) {
+  Partition(Index strips, Index tile_bytes, Resources resources, TileRange range = {})
+      : strips_(int(strips)), tile_bytes_(tile_bytes), budget_(resources.budget), range_(range) {
     const Index fit = std::clamp<Index>(budget_ / tile_bytes, 1, kMostTiles);
     const Index side = triangle(strips) <= fit ? strips : Index(std::sqrt(double(fit)));
-    side_ = int(divide_up(strips, divide_up(strips, side)));
+    side_ = int(divide_up(strips, std::max(divide_up(strips, side), range.least_spans())));
   }
 
   int strips() const { return strips_; }
@@ -140,8 +142,16 @@ class Plan {
   // In this order, each strip meets the others from first to last.
   template <class F>
   void each_region(F body) const {
-    each_region({{0, strips_}, {0, strips_}}, body);
+    const auto span = [&](Index i) {
+      return Span{int(i * side_), int(std::min<Index>(side_, strips_ - i * side_))};
+    };
+    each_block_of(range_, divide_up(strips_, side_),
+                  [&](Index row, Index col, Ends down, Ends across) {
+                    body(Region{span(row), span(col), down, across});
+                  });
   }
+
+  // The same for a rectangle on or above the diagonal, with no regard to a range.
   template <class F>
   void each_region(const Region& all, F body) const {
     const auto part = [&](Span of, int begin) {
@@ -153,10 +163,11 @@ class Plan {
   }
 
  private:
-  static constexpr Index kMostTiles = 1 << 20;  // Region::spot counts on it.
+  static constexpr Index kMostTiles = 1 << 20;  // Region::tile_at counts on it.
 
   int strips_, side_;
   Index tile_bytes_, budget_;
+  TileRange range_;
 };
 
 }  // namespace hsic::gpu

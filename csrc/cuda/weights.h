@@ -22,10 +22,10 @@ struct Panels {
   int* direct;
   double* sigmas;  // For each tile of the region and each warp.
 
-  static Panels take(Index tiles, const Gradient& to, Queue& queue) {
-    const Index both = to.data ? 2 * tiles : 0;
-    return {queue.take<Vec<T>>(both * kTileVectors<T>), queue.take<T>(both * kSide<T>),
-            queue.take<int>(both), queue.take<double>(to.sigma ? tiles * kWarps : 0)};
+  static Panels take(Index tiles, const Target& to, Launcher& launcher) {
+    const Index both = to.rows.data ? 2 * tiles : 0;
+    return {launcher.take<Vec<T>>(both * kTileVectors<T>), launcher.take<T>(both * kSide<T>),
+            launcher.take<int>(both), launcher.take<double>(to.sigmas ? tiles * kWarps : 0)};
   }
 
   static HSIC_DEVICE Index place(const Region& region, Index member, int strip, int other) {
@@ -38,7 +38,7 @@ struct Panels {
 template <class T>
 struct Weigh {
   static constexpr int kResident = 3;
-  using Shared = Workspace<T>;
+  using Shared = SharedTiles<T>;
 
   enum { kPartner, kOwn };
   Source sources[2];
@@ -53,39 +53,39 @@ struct Weigh {
     const Input& input = sources[kOwn].x.input;
     const Index member = members.first + task / region.tiles();
     const Index partner = one_partner ? 0 : member;
-    const Spot spot = region.spot(int(task % region.tiles()));
+    const TileIndex where = region.tile_at(int(task % region.tiles()));
     const bool needs_own = input.radial() || weightings[kOwn].weights.data;
     bool direct = !kSingle<T>;
 #pragma unroll 1
     for (int side = 0; side <= needs_own; ++side) {
-      const bool found = fetch(sources[side], region, side == kOwn ? member : partner, spot, space,
+      const bool found = fetch(sources[side], region, side == kOwn ? member : partner, where, space,
                                space.tiles[side]);
       if (side == kOwn) direct = found;
     }
     Tile<T>&w = space.tiles[kPartner], &pairs = space.tiles[kOwn];
     evaluate(sources[kPartner], partner, w);
-    weightings[kPartner].apply(partner, spot, input.n, w);
-    if (needs_own) weigh(member, spot, pairs, w);
+    weightings[kPartner].apply(partner, where, input.n, w);
+    if (needs_own) weigh(member, where, pairs, w);
     // Equal rows pull on each other with nothing but rounding error.
-    clear_margin(spot, input.n, diagonal && !input.radial(), w);
+    clear_margin(where, input.n, diagonal && !input.radial(), w);
 
     if (panels.sigmas) {
       double sum = 0;
       each_entry(w, [&](int i, int j, T v) { sum += v == 0 ? 0 : double(v) * pairs.entry(i, j); });
-      sum = warp_sum(sum) * (spot.diagonal() ? 1 : 2);
+      sum = warp_sum(sum) * (where.diagonal() ? 1 : 2);
       if (thread() % kWarp == 0) panels.sigmas[task * kWarps + thread() / kWarp] = sum;
     }
     if (!panels.tiles) return;
     __syncthreads();
-    lay_out(member - members.first, spot, direct, w);
+    lay_out(member - members.first, where, direct, w);
   }
 
  private:
-  HSIC_DEVICE void weigh(Index member, Spot spot, Tile<T>& pairs, Tile<T>& w) const {
-    const Operand& x = sources[kOwn].x;
+  HSIC_DEVICE void weigh(Index member, TileIndex where, Tile<T>& pairs, Tile<T>& w) const {
+    const Framed& x = sources[kOwn].x;
     const Weighting& own = weightings[kOwn];
-    const Function<T> function(x, member);
-    const Centring<T> centre = own.centring<T>(member, spot, x.input.n);
+    const Evaluator<T> function(x, member);
+    const Centring<T> centre = own.centring<T>(member, where, x.input.n);
     const double weight = own.weight(member);
     each_vector<T>([&](int i, int chunk) {
       const ValueAndSlope<Vec<T>> found = function(pairs.vector(i, chunk));
@@ -98,19 +98,19 @@ struct Weigh {
     });
   }
 
-  HSIC_DEVICE void lay_out(Index member, Spot spot, bool direct, Tile<T>& w) const {
-    const Index for_rows = Panels<T>::place(region, member, spot.row, spot.col);
-    const Index for_cols = Panels<T>::place(region, member, spot.col, spot.row);
+  HSIC_DEVICE void lay_out(Index member, TileIndex where, bool direct, Tile<T>& w) const {
+    const Index for_rows = Panels<T>::place(region, member, where.row, where.col);
+    const Index for_cols = Panels<T>::place(region, member, where.col, where.row);
     each_vector<T>([&](int i, int chunk) {
       panels.tiles[for_cols * kTileVectors<T> + i * kChunks + chunk] = w.vector(i, chunk);
     });
     // Here the lanes run down the lines, which is how shared memory reads a transpose best.
-    for (int v = thread(); !spot.diagonal() && v < kTileVectors<T>; v += kThreads) {
+    for (int v = thread(); !where.diagonal() && v < kTileVectors<T>; v += kThreads) {
       const int j = v / 2 % kSide<T>, chunk = v % 2 + v / (2 * kSide<T>)*2;
       panels.tiles[for_rows * kTileVectors<T> + j * kChunks + chunk] = w.transposed(j, chunk);
     }
     const int down = thread() / 64, line = thread() % 64;
-    if (spot.diagonal() && !down) return;
+    if (where.diagonal() && !down) return;
     const Index place = down ? for_cols : for_rows;
     if (line == 0) panels.direct[place] = direct;
     if constexpr (kSingle<T>) {

@@ -1,5 +1,5 @@
-// A float64's exponent, and the fixed-point numbers of a bank's ledger that terms are cut into.
-// hsic_kernels/ledger.py describes their format.
+// A float64's exponent, and the fixed-point numbers of a bank's fixed-point sum that terms are cut
+// into. hsic_kernels/core/fixed_point.py describes their format.
 #pragma once
 
 #include <cmath>
@@ -41,13 +41,13 @@ struct Digits {
   }
 };
 
-HSIC_INLINE std::uint64_t* ledger_entry(const Bank& bank, Index i, Index j) {
-  return bank.ledger + (i * bank.n + j) * bank.digits;
+HSIC_INLINE std::uint64_t* sum_entry(const Bank& bank, Index i, Index j) {
+  return bank.gram_sum + (i * bank.n + j) * bank.digits;
 }
 
 // The sum for slots i and j, or NaN if it has reached the ceiling.
-HSIC_INLINE double ledger_sum(const Bank& bank, Index i, Index j) {
-  const std::uint64_t *one = ledger_entry(bank, i, j), *other = ledger_entry(bank, j, i);
+HSIC_INLINE double read_sum(const Bank& bank, Index i, Index j) {
+  const std::uint64_t *one = sum_entry(bank, i, j), *other = sum_entry(bank, j, i);
   double sum = 0;
   for (int k = bank.digits - 1; k >= 0; --k)
     sum = sum * power_of_two(kDigitBits) + double(Index(one[k] + other[k]));

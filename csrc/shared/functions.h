@@ -67,11 +67,12 @@ struct Imq {
   }
 };
 
-// The linear kernel is no function of distance, so `body` is not called for it.
+// The linear kernel is no function of distance, so `body` is not called for it. Python refuses a
+// function that is not listed here before it gets this far.
 template <class Lanes, class F>
 HSIC_INLINE void with_function(Kernel kernel, F body) {
-  if (kernel == Kernel::gaussian) body(Gaussian<Lanes>{});
-  if (kernel == Kernel::imq) body(Imq<Lanes>{});
+  if (kernel.function == Function::gaussian) body(Gaussian<Lanes>{});
+  if (kernel.function == Function::imq) body(Imq<Lanes>{});
 }
 
 }  // namespace hsic

@@ -8,7 +8,7 @@ namespace hsic {
 // A pair is near if |a - b|² < kNearShare (|a|² + |b|²), which is where three bits are lost.
 constexpr double kNearShare = 0.125;
 
-// hsic_kernels/estimators.py explains these.
+// hsic_kernels/core/estimators.py explains these.
 constexpr double kLittleLeft = 1e-5, kNothingLeft = 1e-24;
 
 // Both hand on a NaN in their first argument.
@@ -19,12 +19,6 @@ HSIC_INLINE V at_most(V v, V limit) {
 template <class V>
 HSIC_INLINE V at_least(V v, V limit) {
   return limit > v ? limit : v;
-}
-
-// Operand.roughness in hsic_kernels/problem.py.
-template <class Input>
-double roughness(const Input& x) {
-  return x.sigma ? at_least(x.d / 32.0, 1.0) : 1.0;
 }
 
 template <class V>

@@ -2,23 +2,28 @@
 
 import os
 import shutil
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib import metadata
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module, metadata
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.interface import Backend, Gradient, State
-from hsic_kernels.backends.triton import layout
+from hsic_kernels.backends.base import Backend, Program
+from hsic_kernels.backends.torch.covariance import CovarianceProgram
+from hsic_kernels.backends.triton.layout import KINDS, WIDEST
 from hsic_kernels.backends.triton.settings import Settings, look_up
-from hsic_kernels.ledger import Bank
-from hsic_kernels.problem import Operand, Problem
+from hsic_kernels.core.fixed_point import Bank
+from hsic_kernels.core.spec import GIVEN, Inputs, KernelSpec, Problem
 
 _OLDEST = (3, 5)
-_INTERPRETER = threading.Lock()  # It has one global state.
+
+
+@cache
+def _host(name: str) -> Any:
+    """A module of this folder that imports Triton."""
+    return import_module(f"{__name__}.{name}")
 
 
 def _capability(device: torch.device) -> int:
@@ -28,19 +33,10 @@ def _capability(device: torch.device) -> int:
     return int(10 * card.major + card.minor)
 
 
-@contextmanager
-def _on(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current stream of the current device, wherever the tensors are."""
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            yield
-    else:
-        with _INTERPRETER, np.errstate(all="ignore"):
-            yield
-
-
 class TritonBackend(Backend):
     """`choose` gives the settings for a compute capability and a number of rows."""
+
+    needs_adjacent_columns = True
 
     def __init__(self, choose: Callable[[int, int], Settings] = look_up) -> None:
         self._choose = choose
@@ -72,64 +68,40 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return f"Triton {self._version}" + (", interpreted" if self._interpreted else "")
 
-    def settings(self, data: Tensor) -> Settings:
-        return self._choose(_capability(data.device), data.shape[1])
+    def knows(self, kernel: KernelSpec) -> bool:
+        return kernel in KINDS or kernel == GIVEN
 
-    def kept_sizes(self, problem: Problem) -> tuple[int, int]:
-        return layout.kept_sizes(problem, self.settings(problem.x.data))
+    def needs_one_type(self, mode: str) -> bool:
+        return mode == "cka"  # Its backward kernels choose between x and y as they run.
 
-    def hsic_forward(self, problem: Problem, values: Tensor, state: State) -> None:
-        from hsic_kernels.backends.triton import hsic
+    def settings(self, device: torch.device, n: int) -> Settings:
+        return self._choose(_capability(device), n)
 
-        with _on(values.device):
-            hsic.forward(problem, values, state, self.settings(problem.x.data))
+    def compile(self, problem: Problem) -> Program:
+        if problem.algorithm == "covariances":
+            return CovarianceProgram(problem)
+        if (d := max(x.d for x in problem.operands)) > WIDEST:
+            raise ValueError(
+                f"the triton back end takes up to {WIDEST} columns, got {d}; pass backend='torch'"
+            )
+        settings = self.settings(problem.device, problem.n)
+        program: Program = _host("program").TritonProgram(problem, settings)
+        return program
 
-    def hsic_backward(
-        self, problem: Problem, state: State, incoming: Tensor, to_x: Gradient, to_y: Gradient
+    def gram_block(
+        self, problem: Problem, inputs: Inputs, rows: slice, cols: slice, block: Tensor
     ) -> None:
-        from hsic_kernels.backends.triton import hsic
-
-        with _on(incoming.device):
-            hsic.backward(problem, state, incoming, (to_x, to_y), self.settings(problem.x.data))
-
-    def gram_forward(self, x: Operand, centred: bool, matrices: Tensor) -> None:
-        from hsic_kernels.backends.triton import gram
-
-        with _on(matrices.device):
-            gram.forward(x, centred, matrices, self.settings(x.data))
-
-    def gram_backward(self, x: Operand, centred: bool, incoming: Tensor, to_x: Gradient) -> None:
-        from hsic_kernels.backends.triton import gram
-
-        with _on(incoming.device):
-            gram.backward(x, centred, incoming, to_x, self.settings(x.data))
-
-    def gram_block(self, x: Operand, rows: slice, cols: slice, block: Tensor) -> None:
-        from hsic_kernels.backends.triton import gram
-
-        with _on(block.device):
-            gram.block(x, rows, cols, block, self.settings(x.data))
-
-    def median(self, x: Operand, sigmas: Tensor, slopes: Tensor | None) -> None:
-        from hsic_kernels.backends.triton import median
-
-        with _on(sigmas.device):
-            median.find(x, sigmas, slopes, self.settings(x.data))
+        settings = self.settings(problem.device, problem.n)
+        _host("program").write_block(problem, inputs, rows.start, cols.start, block, settings)
 
     def bank_rebuild(self, bank: Bank) -> None:
-        from hsic_kernels.backends.triton.bank import rebuild
-
-        with _on(bank.queue.device):
-            rebuild(bank, self.settings(bank.queue))
+        _host("bank").rebuild(bank, self._bank_settings(bank))
 
     def bank_enqueue(self, bank: Bank, cursor: Tensor, rows: Tensor, labels: Tensor) -> None:
-        from hsic_kernels.backends.triton.bank import enqueue
-
-        with _on(rows.device):
-            enqueue(bank, cursor, rows, labels, self.settings(bank.queue))
+        _host("bank").enqueue(bank, cursor, rows, labels, self._bank_settings(bank))
 
     def bank_mean(self, bank: Bank, matrix: Tensor) -> None:
-        from hsic_kernels.backends.triton.bank import mean
+        _host("bank").mean(bank, matrix, self._bank_settings(bank))
 
-        with _on(matrix.device):
-            mean(bank, matrix, self.settings(bank.queue))
+    def _bank_settings(self, bank: Bank) -> Settings:
+        return self.settings(bank.queue.device, bank.queue.shape[1])

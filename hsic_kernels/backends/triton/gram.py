@@ -1,63 +1,80 @@
-"""Launches Gram matrices."""
+"""Records Gram matrices, their gradients, and blocks of them."""
 
 import torch
-from torch import Tensor
 
-from hsic_kernels.backends.interface import Gradient
-from hsic_kernels.backends.triton import gradients, launch, layout
-from hsic_kernels.backends.triton.inputs import pack_afresh, scratch
+from hsic_kernels.backends.triton import gradients, median
+from hsic_kernels.backends.triton.inputs import OUTPUT, Context
 from hsic_kernels.backends.triton.kernels import gram as kernels
 from hsic_kernels.backends.triton.kernels import weights
 from hsic_kernels.backends.triton.kernels.arguments import hide_named
+from hsic_kernels.backends.triton.launch import Argument, Pointer, Recording
 from hsic_kernels.backends.triton.layout import divide_up
 from hsic_kernels.backends.triton.settings import Settings, Tiling
-from hsic_kernels.estimators import Estimator
-from hsic_kernels.problem import Operand
+from hsic_kernels.backends.workspace import Region
 
 
-def _offsets(matrices: Tensor, settings: Settings) -> Tensor:
-    members, n, _ = matrices.shape
-    sums = scratch(matrices, members * n, torch.float64)
+def _offsets(
+    to: Recording, matrices: Pointer | None, members: int, n: int, settings: Settings
+) -> tuple[Region, Region]:
+    """What centres each matrix, or zeros if there are none. And a weight of 1 for them."""
+    offsets, one = to.scratch.take(torch.float64, members * n), to.scratch.take(torch.float32, 1)
+    if matrices is not None:
+        programs = members * divide_up(n, settings.square.rows)
+        to.launch(kernels.sum_rows, programs, settings.square, matrices, offsets, n)
+    to.launch(
+        kernels.to_offsets, members, settings.collect, offsets, one, n, int(matrices is not None)
+    )
+    return offsets, one
+
+
+def centre(to: Recording, matrices: Pointer, members: int, n: int, settings: Settings) -> None:
+    offsets, _ = _offsets(to, matrices, members, n, settings)
     programs = members * divide_up(n, settings.square.rows)
-    launch.run(kernels.sum_rows, programs, settings.square, matrices, sums, n, *matrices.stride())
-    return Estimator.of(n).offsets(sums.view(members, n))
+    to.launch(kernels.centre, programs, settings.square, matrices, offsets, n)
 
 
-def centre(matrices: Tensor, settings: Settings) -> None:
-    members, n, _ = matrices.shape
-    programs, offsets = members * divide_up(n, settings.square.rows), _offsets(matrices, settings)
-    launch.run(kernels.centre, programs, settings.square, matrices, offsets, n)
+def _tiling(context: Context) -> Tiling:
+    settings = context.settings
+    return settings.products(context.halves).forward if context.halves else settings.square
 
 
-def _tiling(x: Operand, settings: Settings) -> Tiling:
-    halves = layout.halves(x)
-    return settings.products(halves).forward if halves else settings.square
+def block(to: Recording, context: Context, top: int, left: int, height: int, width: int) -> None:
+    (side,), tiling = context.pack(to, context.sides), _tiling(context)
+    programs = divide_up(height, tiling.rows) * divide_up(width, tiling.cols)
+    out = Argument(OUTPUT, context.problem.dtype, aligned=False)
+    corner = context.problem.n, top, left
+    to.launch(kernels.store_block, programs, tiling, side.input, out, *corner, height, width)
 
 
-def block(x: Operand, rows: slice, cols: slice, out: Tensor, settings: Settings) -> None:
-    # The caller judges the entries as float32's, which takes both halves.
-    x = x._replace(data=x.data.float()) if x.data.dtype == torch.bfloat16 else x
-    (side,), tiling = pack_afresh([x], True, settings), _tiling(x, settings)
-    programs = divide_up(out.shape[0], tiling.rows) * divide_up(out.shape[1], tiling.cols)
-    corner = x.data.shape[1], rows.start, cols.start
-    launch.run(kernels.store_block, programs, tiling, side.input, out, *corner, *out.shape)
-
-
-def forward(x: Operand, centred: bool, matrices: Tensor, settings: Settings) -> None:
-    members, n, _ = x.data.shape
-    (side,), tiling = pack_afresh([x], centred, settings), _tiling(x, settings)
-    strips = divide_up(n, tiling.rows)
-    programs = members * strips * (strips // 2 + 1)
-    launch.run(kernels.store_tiles, programs, tiling, side.input, matrices, n, int(centred))
+def forward(to: Recording, context: Context) -> None:
+    problem, flag = context.problem, median.find_all(to, context)
+    members, n, _ = problem.x.shape
+    if problem.mode == "median":
+        output = Argument(OUTPUT, torch.float64)
+        return to.call(
+            lambda out, sigmas: out.view(-1).copy_(sigmas), output, context.sides[0].sigmas
+        )
+    (side,), tiling = context.pack(to, context.sides, flag), _tiling(context)
+    strips, centred = divide_up(n, tiling.rows), problem.mode == "centered_gram"
+    programs, matrices = members * strips * (strips // 2 + 1), Argument(OUTPUT, problem.dtype)
+    to.launch(kernels.store_tiles, programs, tiling, side.input, matrices, n, int(centred))
     if centred:
-        centre(matrices, settings)
+        centre(to, matrices, members, n, context.settings)
 
 
-def backward(x: Operand, centred: bool, incoming: Tensor, to: Gradient, settings: Settings) -> None:
-    n, incoming = x.data.shape[1], incoming.to(x.dtype)
-    (side,), halves = pack_afresh([x], centred, settings), layout.halves(x)
-    offsets = _offsets(incoming, settings) if centred else x.data.new_zeros(n, dtype=torch.float64)
-    # G is the mean of the incoming matrix and its transpose.
+def backward(to: Recording, context: Context) -> None:
+    problem = context.problem
+    members, n, _ = problem.x.shape
+    if problem.mode == "median":
+        to_sigmas = Argument(OUTPUT, torch.float64, aligned=False)
+        return gradients.through_sigma(to, context, context.sides[0], to_sigmas, 1, None)
+    (side,), matrices = (
+        context.pack(to, context.sides),
+        Argument(OUTPUT, problem.dtype, aligned=False),
+    )
+    centred = problem.mode == "centered_gram"
+    offsets, one = _offsets(to, matrices if centred else None, members, n, context.settings)
+    # G is the mean of the output's gradient and its transpose.
     sizes = hide_named(
         source=weights.PARTNER.value,
         each=2,
@@ -65,14 +82,11 @@ def backward(x: Operand, centred: bool, incoming: Tensor, to: Gradient, settings
         own_output=True,
         divisor=2,
         offsets_start=0,
-        offsets_stride=n * centred,
-        incoming_stride=0,
-        matrix_stride=incoming.stride(0),
-        row_stride=incoming.stride(1),
-        column_stride=incoming.stride(2),
+        offsets_stride=n,
+        grad_output_stride=0,
+        matrix_stride=n * n,
+        row_stride=n,
+        column_stride=1,
     )
-    terms = weights.Terms(None, incoming, offsets, incoming.new_ones(1), **sizes)
-    options = gradients.Options(
-        halves, side.input.notes_at, diagonal=True, centred=centred, scale=1.0
-    )
-    gradients.compute([gradients.Request(side, to, terms, terms, 1)], options, settings)
+    terms = weights.Terms(None, matrices, offsets, one, **sizes)
+    gradients.compute(to, context, [gradients.Request(side, terms, terms, 1)])

@@ -1,146 +1,122 @@
-"""Launches HSIC: pack, sum_tiles, collect and sum_exactly forward, then pull and gather."""
+"""Records HSIC: pack, sum_tiles, collect and sum_exactly forward, then pull and gather."""
 
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.interface import Gradient, State
-from hsic_kernels.backends.triton import gradients, launch, layout
-from hsic_kernels.backends.triton.inputs import Side, of_one_type, pack_afresh, pack_sides, scratch
+from hsic_kernels.backends.triton import gradients, layout, median
+from hsic_kernels.backends.triton.inputs import DATA, OUTPUT, Context, Side
+from hsic_kernels.backends.triton.kernels import finish, weights
 from hsic_kernels.backends.triton.kernels import forward as kernels
-from hsic_kernels.backends.triton.kernels import weights
 from hsic_kernels.backends.triton.kernels.arguments import Input, hide_named
-from hsic_kernels.backends.triton.layout import Plan, Sizes, divide_up
-from hsic_kernels.backends.triton.settings import Settings, with_halves
-from hsic_kernels.problem import GIVEN, Operand, Problem
+from hsic_kernels.backends.triton.launch import Argument, Pointer, Recording
+from hsic_kernels.backends.triton.layout import ForwardGrid, divide_up, share_of
+from hsic_kernels.backends.triton.settings import with_halves
+from hsic_kernels.core.accuracy import roughness
+from hsic_kernels.core.estimators import Estimator, Sums
 
 # Fewer shifts in a launch would read the rows from memory faster than the tensor cores use them.
 _LEAST_SHIFTS = 4
-
-
-def _with_rows(problem: Problem) -> tuple[Operand, ...]:
-    """The operands that are packed. A given matrix is read as it is."""
-    return problem[:1] if problem.y.kernel == GIVEN else problem[:2]
+_GIVEN = Argument(DATA + 1, torch.float64, aligned=False)
 
 
 def _inputs(sides: list[Side]) -> tuple[Input, Input | None]:
     return sides[0].input, sides[1].input if sides[1:] else None
 
 
-def _split(
-    x: Operand, kept: Tensor, halves: int, settings: Settings
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """An operand's notes, records and mean over classes, with None for what is not kept."""
-    sizes = Sizes.kept(x, halves, settings)
-    rest = kept.numel() - sum(sizes)
-    notes, records, means = kept.split_with_sizes([*sizes, rest])
-    return notes, records if sizes.records else None, means if rest else None
-
-
-def _open(
-    problem: Problem, state: State, halves: int, settings: Settings
-) -> tuple[list[Side], Tensor | None]:
-    """Both sides, in the memory that is kept for them, and the place for the mean over classes."""
-    sides, means = [], None
-    for x, kept in zip(_with_rows(problem), state[1:], strict=False):
-        if not kept.numel():  # No backward pass follows.
-            sides.append(Side.fresh(x, halves))
-            continue
-        notes, records, means = _split(x, kept, halves, settings)
-        side = Side.fresh(x, halves, notes) if records is None else Side.of(x, notes, records)
-        sides.append(side)
-    return sides, means
-
-
-def forward(problem: Problem, values: Tensor, state: State, settings: Settings) -> None:
-    n, outputs, halves = problem.n, problem.outputs, layout.halves(problem.x, problem.y)
-    totals = scratch(values, outputs * layout.TOTAL_FIELDS * n, torch.float64)
-    flags = scratch(values, outputs * layout.FLAGS, torch.int32)
-    finishing = int(problem.estimator.diagonal), *problem.estimator[1:], problem.squares
-    classes = problem.y.members if problem.average else 0
-    given = problem.y.data.contiguous() if problem.y.kernel == GIVEN else None
-    if not halves:
-        x, y = _inputs(pack_afresh(_with_rows(problem), True, settings))
-        flags.zero_()
-    else:
-        plan = Plan.of(problem, halves, settings)
-        sides, means = _open(problem, state, halves, settings)
-        pack_sides(sides, halves, True, settings)
-        (x, y), doubt = _inputs(sides), sides[0].input.notes_at
-        shifts, each = plan.strips // 2 + 1, outputs * plan.groups * layout.TILE_FIELDS * n
-        most = min(shifts, max(settings.budget // (8 * each), _LEAST_SHIFTS))
-        roughness = max(problem.x.roughness, problem.y.roughness)
-        sums = scratch(values, most * each, torch.float64)
-        for first in range(0, shifts, most):
-            count = min(most, shifts - first)
-            launch.run(
+def forward(to: Recording, context: Context) -> None:
+    problem, settings, halves = context.problem, context.settings, context.halves
+    n, outputs, cka = problem.n, problem.outputs, problem.mode == "cka"
+    x, y = _inputs(context.pack(to, context.sides, median.find_all(to, context)))
+    totals = to.scratch.take(torch.float64, outputs, layout.TOTAL_FIELDS, n)
+    flags = to.scratch.take(torch.int32, outputs * layout.FLAGS)
+    needs_float64, terms, offsets = context.summary
+    # Of a range, the totals themselves are the result, and no value is written.
+    values = to.scratch.take(problem.dtype, 1) if problem.tiles else Argument(OUTPUT, problem.dtype)
+    estimator = Estimator.of(n, problem.unbiased)
+    finishing = int(estimator.diagonal), *estimator[1:], cka
+    classes = problem.y.members * layout.averages(problem)
+    given = _GIVEN if y is None else None
+    if problem.tiles or not halves:
+        to.call(torch.Tensor.zero_, totals if halves else flags)
+    if halves:
+        grid = ForwardGrid.of(problem, halves, settings)
+        shifts = share_of(problem, grid.strips // 2 + 1, 1)
+        each = outputs * grid.groups * layout.TILE_FIELDS * n
+        most = max(min(len(shifts), max(settings.budget // (8 * each), _LEAST_SHIFTS)), 1)
+        sums = to.scratch.take(torch.float64, most * each)
+        for first in shifts[::most]:
+            count = min(most, shifts.stop - first)
+            to.launch(
                 kernels.sum_tiles,
-                plan.shares * plan.groups * plan.strips * count,
-                plan.tiling,
-                *(x, y, given, sums, doubt if means is None else means, flags),
-                *(n, outputs, plan.shares, classes, plan.groups, first, count),
-                *(int(means is not None), problem.average, problem.squares),
+                grid.shares * grid.groups * grid.strips * count,
+                grid.tiling,
+                *(x, y, given, sums, context.means or needs_float64, flags),
+                *(n, outputs, grid.shares, classes, grid.groups, first, count),
+                *(int(context.means is not None), classes > 0, cka),
             )
-            launch.run(
+            to.launch(
                 kernels.collect,
                 outputs * divide_up(n, settings.collect.rows),
                 with_halves(settings.collect, halves),
-                *(sums, totals, flags, doubt, values, state.offsets),
-                *(n, plan.groups, first, count, int(first + count < shifts), roughness, *finishing),
+                *(sums, totals, flags, needs_float64, values, terms, offsets),
+                *(n, grid.groups, first, count),
+                int(first + count == shifts.stop and not problem.tiles),
+                int(problem.is_differentiated),
+                *(roughness(operand.kernel, operand.d) for operand in problem.operands),
+                *finishing,
             )
-    turns = 2 if problem.squares and problem.unbiased else 1
-    for turn in range(turns):
-        launch.run(
+    columns = share_of(problem, n, settings.exact.cols)
+    turns = 0 if problem.tiles else 2 if cka and problem.unbiased else 1
+    for turn in range(turns or not halves):
+        to.launch(
             kernels.sum_exactly,
             min(outputs * divide_up(n, settings.exact.rows), 8 * settings.programs),
             settings.exact,
-            *(x, y, given, totals, flags, values, state.offsets),
-            *(n, outputs, classes, turn, turns, *finishing),
+            *(x, y, given, totals, flags, needs_float64, values, terms, offsets),
+            *(n, columns.start, columns.stop, outputs, classes, turn, turns, *finishing),
         )
+    if problem.tiles:
+        to.call(_write_sums, totals, Argument(OUTPUT, torch.float64))
 
 
-def _reopen(
-    problem: Problem, state: State, halves: int, y_wanted: bool, settings: Settings
-) -> tuple[list[Side], Tensor | None]:
-    """Both sides and the kept mean over classes. What was too large to keep is packed again."""
-    if not halves:
-        return pack_afresh(_with_rows(problem), True, settings), None
-    sides, stale, means = [], [], None
-    for x, kept in zip(_with_rows(problem), state[1:], strict=False):
-        notes, records, means = _split(x, kept, halves, settings)
-        if records is not None:
-            sides.append(Side.of(x, notes, records))
-        elif means is not None and not y_wanted:
-            sides.append(Side.of(x, notes, notes))  # Its records are never read.
-        else:
-            # With notes of its own, because packing clears the doubt.
-            stale.append(Side.fresh(x, halves))
-            sides.append(stale[-1])
-    if stale:
-        pack_sides(stale, halves, True, settings)
-    return sides, means
+def _write_sums(totals: Tensor, packed: Tensor) -> None:
+    def fields(first: int, count: int) -> Tensor:
+        return totals[:, first : first + count]
+
+    sums = Sums.of(packed)
+    sums.rows.copy_(fields(finish.ROW_K.value, 2) + fields(finish.COLUMN_K.value, 2))
+    sums.diagonals.copy_(fields(finish.DIAGONAL_K.value, 2))
+    sums.products.copy_(fields(finish.KL.value, 4).sum(2))
 
 
-def backward(
-    problem: Problem,
-    state: State,
-    incoming: Tensor,
-    to: tuple[Gradient, Gradient],
-    settings: Settings,
-) -> None:
-    n, outputs, halves = problem.n, problem.outputs, layout.halves(problem.x, problem.y)
-    sides, means = _reopen(problem, state, halves, to[1].wanted, settings)
-    incoming, classes = incoming.to(problem.values_dtype), problem.y.members
-    if problem.squares:
-        sides, incoming = of_one_type(sides), incoming.contiguous()
+def backward(to: Recording, context: Context) -> None:
+    problem, sides, means = context.problem, list(context.sides), context.means
+    n, outputs, classes = problem.n, problem.outputs, problem.y.members
+    averages, cka = layout.averages(problem), problem.mode == "cka"
+    # What was too large to keep is packed again, unless the kept mean stands in for it.
+    stale = [
+        side
+        for side in sides
+        if context.halves
+        and side.records is None
+        and not (side.number and means and not side.operand.is_differentiated)
+    ]
+    for side in context.pack(to, stale) if stale else ():
+        sides[side.number] = side
+    grad_output: Pointer = Argument(OUTPUT, problem.dtype, aligned=False)
+    if cka:
+        by_term, tiling = to.scratch.take(torch.float64, outputs * 3), context.settings.collect
+        to.launch(finish.weigh_terms, outputs, tiling, grad_output, context.summary.terms, by_term)
+        grad_output = by_term
 
     def request(own: int) -> gradients.Request:
-        averaged = problem.average and own == 1
+        averaged = averages and own == 1
         alone = not averaged and sides[own].operand.members == outputs
         partners = 1 if alone else outputs
 
         def terms(source: int, each: int) -> weights.Terms:
             other = _inputs(sides)[1 - own]
-            matrices = problem.y.data if other is None else incoming if means is None else means
+            matrices = _GIVEN if other is None else means or context.summary.needs_float64
             sizes = hide_named(
                 source=source,
                 each=each,
@@ -149,24 +125,21 @@ def backward(
                 divisor=classes if averaged else each,
                 offsets_start=(1 - own) * n,
                 offsets_stride=2 * n,
-                incoming_stride=incoming.stride(0),
+                grad_output_stride=3 if cka else 1,
                 matrix_stride=0,
-                row_stride=problem.y.data.stride(1),
-                column_stride=problem.y.data.stride(2),
+                row_stride=n,
+                column_stride=1,
             )
-            return weights.Terms(other, matrices, state.offsets, incoming, **sizes)
+            return weights.Terms(other, matrices, context.summary.offsets, grad_output, **sizes)
 
-        if not problem.average or averaged:
-            partner = terms(weights.PARTNER.value, 2 if problem.squares else 1)
-            return gradients.Request(sides[own], to[own], partner, partner, partners)
+        if not averages or averaged:
+            partner = terms(weights.PARTNER.value, 2 if cka else 1)
+            return gradients.Request(sides[own], partner, partner, partners)
         again = terms(weights.CLASSES.value, classes)
         if means is None:
-            return gradients.Request(sides[own], to[own], again, again, classes)
-        kept = terms(weights.KEPT.value, means.numel() // layout.padded(n) ** 2)
-        return gradients.Request(sides[own], to[own], kept, again, 1)
+            return gradients.Request(sides[own], again, again, classes)
+        kept = terms(weights.KEPT.value, means.shape[0] // layout.padded(n) ** 2)
+        return gradients.Request(sides[own], kept, again, 1)
 
-    requests = [request(own) for own in (0, 1) if to[own].wanted]
-    doubt = state.kept_x if halves else sides[0].input.notes_at
-    diagonal, _, _, scale = problem.estimator
-    options = gradients.Options(halves, doubt, diagonal, True, scale, problem.squares)
-    gradients.compute(requests, options, settings)
+    wanted = [side.number for side in sides if side.operand.is_differentiated]
+    gradients.compute(to, context, [request(own) for own in wanted])

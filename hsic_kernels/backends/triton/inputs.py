@@ -1,77 +1,121 @@
-"""Makes operands ready for the kernels."""
+"""A problem's operands as the kernels see them, and what its workspace keeps of them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends import interface
-from hsic_kernels.backends.pointers import KERNELS, STORAGE, WIDE_INTEGERS, convert
-from hsic_kernels.backends.triton import launch, layout
+from hsic_kernels.backends.triton import layout
 from hsic_kernels.backends.triton.kernels.arguments import Input, hide
 from hsic_kernels.backends.triton.kernels.pack import pack
+from hsic_kernels.backends.triton.launch import Argument, Pointer, Recording
 from hsic_kernels.backends.triton.settings import Settings, with_halves
-from hsic_kernels.problem import Operand
+from hsic_kernels.backends.workspace import Layout, Region, Summary
+from hsic_kernels.core import bandwidth
+from hsic_kernels.core.spec import GIVEN, Inputs, Operand, Problem
 
-_WIDEST = 16_000_000  # Offsets within a strip of 128 rows are 32-bit.
+# The values that a pass is replayed with. From DATA on, each is followed by the same for y. OUTPUT
+# is its gradient in a backward pass, and SIGMA the sample's rows under the median rule.
+WORKSPACE, OUTPUT, DATA, SIGMA, SLOTS, GRAD, GRAD_SIGMA = 1, 2, 3, 5, 7, 9, 11
+LEAVE_FLAG = -1
 
 
-def scratch(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
-    return interface.allocate(like, (size,), dtype)
+def values_of(inputs: Inputs) -> tuple[Any, ...]:
+    """DATA, SIGMA and SLOTS."""
+    x, y, sigma_x, sigma_y = inputs
+    slots_x = slots_y = None
+    if type(sigma_x) is not float:
+        sigma_x, slots_x = _sigma_and_slots(sigma_x)
+    if type(sigma_y) is not float:
+        sigma_y, slots_y = _sigma_and_slots(sigma_y)
+    return x, y, sigma_x, sigma_y, slots_x, slots_y
+
+
+def _sigma_and_slots(sigma: Any) -> tuple[Any, Tensor | None]:
+    if isinstance(sigma, bandwidth.Sample):
+        return sigma
+    return sigma if sigma is None or isinstance(sigma, Tensor) else float(sigma), None
 
 
 class Side(NamedTuple):
-    """An operand, and the kernels' view of it."""
+    """An operand, and where the things that the kernels make of it lie."""
 
+    number: int  # 0 for x, and 1 for y.
     operand: Operand
-    input: Input
+    sigmas: Pointer
+    headers: Region
+    records: Region | None  # None until it has been packed, unless the workspace keeps them.
+    slopes: Region | None  # dsigma/dx of the median rule, if x needs a gradient.
 
-    @classmethod
-    def of(cls, x: Operand, notes: Tensor, records: Tensor) -> "Side":
-        if x.data.shape[2] > _WIDEST:
-            raise ValueError(
-                f"the triton back end takes up to {_WIDEST} columns, got {x.data.shape[2]}; "
-                "pass backend='torch'"
+    @property
+    def input(self) -> Input:
+        x, step = self.operand, int(self.operand.members > 1)
+        own_sigma = step * (x.bandwidth in ("per_member", "median"))
+        sizes = hide(
+            layout.KINDS[x.kernel], x.d, x.strides[1], x.strides[0] * step, own_sigma, step
+        )
+        data = Argument(DATA + self.number, x.dtype, aligned=False)
+        return Input(data, self.sigmas, self.headers, self.records or self.headers, *sizes)
+
+
+class Context:
+    """What the forward and the backward pass of one problem share."""
+
+    def __init__(self, problem: Problem, settings: Settings, halves: int) -> None:
+        self.problem, self.settings, self.halves = problem, settings, halves
+        self.workspace = workspace = Layout(WORKSPACE)
+        self.summary = Summary.of(problem, workspace)
+        keeps = problem.is_hsic and problem.is_differentiated and halves > 0
+        self.sides: list[Side] = []  # A given matrix is read as it is, and is not among them.
+        for number, x in enumerate(problem.operands):
+            if x.kernel == GIVEN:
+                continue
+            sigmas: Pointer = Argument(SIGMA + number, torch.float64)
+            if x.bandwidth not in ("tensor", "per_member"):
+                sigmas = workspace.take(torch.float64, x.members)
+            headers = workspace.take(torch.float32, x.members * layout.HEADER)
+            size, records, slopes = layout.records_size(x, halves), None, None
+            if keeps and 4 * size <= settings.budget:
+                records = workspace.take(torch.float32, size)
+            if x.bandwidth == "median" and x.needs_grad:
+                slopes = workspace.take(
+                    torch.float64, x.members, min(x.n, bandwidth.MOST_ROWS), x.d
+                )
+            self.sides.append(Side(number, x, sigmas, headers, records, slopes))
+        self.means = None  # The mean over classes, in a part for each group of them.
+        # A range of tiles is not the same range forward and backward.
+        if keeps and layout.averages(problem) and not problem.tiles:
+            size = (
+                layout.ForwardGrid.of(problem, halves, settings).groups
+                * layout.padded(problem.n) ** 2
             )
-        dtype = x.data.dtype
-        if dtype not in STORAGE:
-            dtype = torch.float64 if dtype in WIDE_INTEGERS else torch.float32
-        data, step = convert(x.data, dtype), int(x.members > 1)
-        sigma = scratch(data, 1, torch.float64) if x.sigma is None else x.sigma
-        sigma_stride = sigma.stride(0) if sigma.shape[0] > 1 else 0
-        strides = data.stride(1), data.stride(0) * step, sigma_stride, step
-        sizes = hide(KERNELS[x.kernel], data.shape[2], *strides)
-        return cls(x, Input(data, sigma, notes, records, *sizes))
+            self.means = (
+                workspace.take(torch.float32, size) if 4 * size <= settings.budget else None
+            )
 
-    @classmethod
-    def fresh(cls, x: Operand, halves: int, notes: Tensor | None = None) -> "Side":
-        """With new memory for its records, and for its notes unless they are given."""
-        sizes = layout.Sizes.of(x, halves)
-        notes = scratch(x.data, sizes.notes, torch.float32) if notes is None else notes
-        return cls.of(x, notes, scratch(x.data, sizes.records, torch.float32) if halves else notes)
-
-
-def of_one_type(sides: list[Side]) -> list[Side]:
-    """For a kernel that chooses between them as it runs. What is packed stays as it is."""
-    dtype = torch.promote_types(*(side.input.data_at.dtype for side in sides))
-    return [
-        Side.of(x._replace(data=convert(x.data, dtype)), view.notes_at, view.records_at)
-        for x, view in sides
-    ]
-
-
-def pack_sides(sides: list[Side], halves: int, centred: bool, settings: Settings) -> None:
-    """Writes the notes and records of one or two sides."""
-    tiling, n = with_halves(settings.pack, halves), sides[0].operand.data.shape[1]
-    strips = layout.divide_up(n, tiling.rows) if halves else 1
-    jobs = [(side.input, side.operand.members * strips) for side in sides]
-    launch.run_jobs(pack, jobs, tiling, strips, n, int(centred))
-
-
-def pack_afresh(operands: Sequence[Operand], centred: bool, settings: Settings) -> list[Side]:
-    """For a pass that keeps nothing, and finds nothing kept."""
-    halves = layout.halves(*operands)
-    sides = [Side.fresh(x, halves) for x in operands]
-    pack_sides(sides, halves, centred, settings)
-    return sides
+    def pack(self, to: Recording, sides: Sequence[Side], flag: int = LEAVE_FLAG) -> list[Side]:
+        """Writes the headers and records of one or two sides, and any sigma that is a number. It
+        also sets the workspace's needs_float64 to `flag`. A backward pass that packs again writes
+        the very numbers that the workspace holds already."""
+        halves, n = self.halves, self.problem.n
+        sides = [
+            side._replace(
+                records=to.scratch.take(torch.float32, layout.records_size(side.operand, halves))
+            )
+            if side.records is None and halves
+            else side
+            for side in sides
+        ]
+        tiling = with_halves(self.settings.pack, halves)
+        strips = layout.divide_up(n, tiling.rows) if halves else 1
+        numbers = [
+            Argument(SIGMA + side.number, None) if side.operand.bandwidth == "number" else 0.0
+            for side in (sides[0], sides[-1])
+        ]
+        to.launch_jobs(
+            *(pack, [(side.input, side.operand.members * strips) for side in sides], tiling),
+            *(strips, n, int(self.problem.mode != "gram"), *numbers),
+            *(self.summary.needs_float64, flag),
+        )
+        return sides

@@ -1,14 +1,165 @@
-"""Starts kernels."""
+"""A pass as a recording of launches, which is made once and replayed for each call.
 
-from collections.abc import Sequence
-from dataclasses import asdict
+Triton's own way to launch looks at every argument to find the compiled kernel, and that takes
+longer than a small kernel runs. A recording holds stand-ins for all that changes between calls. The
+first replay compiles the kernels, and from then on a replay only fills in addresses.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import cache
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from hsic_kernels.backends import base, gpu
 from hsic_kernels.backends.triton.settings import Tiling
+from hsic_kernels.backends.workspace import Layout, Region
+from hsic_kernels.core import private
+
+SCRATCH = 0  # The recording's own block. The caller's values are numbered from 1 on.
+_INTERPRETER = threading.Lock()  # It has one global state.
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Stands for one of the caller's values: a tensor, or a number if there is no `dtype`."""
+
+    block: int
+    dtype: torch.dtype | None
+    aligned: bool = True  # Whether it always starts at a multiple of 16 bytes, as new memory does.
+
+
+Pointer = Argument | Region
+
+
+class Launch(NamedTuple):
+    """With no tiling, the kernel is a function of tensors that PyTorch runs."""
+
+    kernel: Any
+    programs: int
+    tiling: Tiling | None
+    arguments: tuple[Any, ...]
+
+
+class Recording:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.scratch = device, Layout(SCRATCH)
+        self.launches: list[Launch] = []
+        self._replay: Replay | None = None
+
+    def launch(self, kernel: Any, programs: int, tiling: Tiling, *arguments: Any) -> None:
+        self.launches.append(Launch(kernel, programs, tiling, arguments))
+
+    def launch_jobs(
+        self, kernel: Any, jobs: Sequence[tuple[Any, int]], tiling: Tiling, *arguments: Any
+    ) -> None:
+        """One or two jobs in one launch. Each comes with its number of programs."""
+        (first, programs), (second, more) = (*jobs, (None, 0))[:2]
+        self.launch(kernel, programs + more, tiling, first, second, programs, *arguments)
+
+    def call(self, function: Callable[..., Any], *arguments: Pointer) -> None:
+        self.launches.append(Launch(function, 0, None, arguments))
+
+    def run(self, like: Tensor, *values: Any) -> None:
+        blocks = base.allocate(like, (self.scratch.nbytes,), torch.uint8), *values
+        if not triton.knobs.runtime.interpret:
+            return gpu.on_stream(self.device.index, self._run_compiled, blocks)
+        with _INTERPRETER, np.errstate(all="ignore"):
+            for kernel, programs, tiling, arguments in self.launches:
+                tensors = substitute(arguments, lambda pointer: _value(pointer, blocks))
+                kernel(*tensors) if tiling is None else run(kernel, programs, tiling, *tensors)
+
+    def _run_compiled(self, stream: int, blocks: Sequence[Any]) -> None:
+        if self._replay is None:
+            self._replay = Replay(self.launches)
+        self._replay(stream, blocks)
+
+
+class Replay:
+    """Compiled launches, and a quick way to build their nested tuples of arguments.
+
+    For each call it makes one list: the constants, the addresses, and then each tuple, whose items
+    are picked from what comes before it.
+    """
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        constants: list[Any] = []
+        pointers: dict[Pointer, int] = {}
+        tuples: dict[tuple[tuple[int, int], ...], int] = {}
+
+        def place(item: Any) -> tuple[int, int]:
+            """Which of the three parts of the list has the item, and where."""
+            if isinstance(item, Pointer):
+                return 1, pointers.setdefault(item, len(pointers))
+            if isinstance(item, tuple):
+                return 2, tuples.setdefault(tuple(map(place, item)), len(tuples))
+            constants.append(item)
+            return 0, len(constants) - 1
+
+        steps: list[tuple[Any, Any]] = []
+        for kernel, programs, tiling, arguments in launches:
+            if tiling is None:
+                steps.append((kernel, arguments))
+                continue
+            examples = substitute(arguments, _example)
+            compiled = run(kernel, programs, tiling, *examples, warmup=True)
+            where = place((*arguments, _options(tiling)[0]))[1]
+            steps.append((private.triton_launcher(compiled, programs), where))
+        starts = 0, len(constants), len(constants) + len(pointers)
+        self._constants = constants
+        self._pointers = [(p.block, p.offset if isinstance(p, Region) else 0) for p in pointers]
+        self._tuples = [itemgetter(*(starts[part] + i for part, i in items)) for items in tuples]
+        self._steps: list[tuple[Any, Any]] = [
+            (f, starts[2] + at if type(at) is int else at) for f, at in steps
+        ]
+
+    def __call__(self, stream: int, blocks: Sequence[Any]) -> None:
+        bases = [block.data_ptr() if isinstance(block, Tensor) else block for block in blocks]
+        items = self._constants + [bases[block] + offset for block, offset in self._pointers]
+        for pick in self._tuples:
+            items.append(pick(items))
+        for function, at in self._steps:
+            if type(at) is int:
+                function(stream, items[at])
+            else:
+                function(*[_value(pointer, blocks) for pointer in at])
+
+
+def substitute(item: Any, replace: Callable[[Pointer], Any]) -> Any:
+    """Replaces each stand-in, in tuples and named tuples too."""
+    if not isinstance(item, tuple):
+        return replace(item) if isinstance(item, Pointer) else item
+    items = [substitute(part, replace) for part in item]
+    return tuple(items) if type(item) is tuple else type(item)(*items)
+
+
+def _value(pointer: Pointer, blocks: Sequence[Any]) -> Any:
+    block = blocks[pointer.block]
+    return pointer.view(block) if isinstance(pointer, Region) else block
+
+
+@dataclass
+class _Example:
+    """As much of a tensor as Triton looks at when it compiles."""
+
+    dtype: torch.dtype
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _example(pointer: Pointer) -> Any:
+    if pointer.dtype is None:
+        return 1.0
+    return _Example(pointer.dtype, 16 if pointer.aligned else 8)
 
 
 class _Constants:
@@ -23,7 +174,7 @@ class _Constants:
 
 
 @cache
-def _prepared(tiling: Tiling) -> tuple[Any, dict[str, Any]]:
+def _options(tiling: Tiling) -> tuple[Any, dict[str, Any]]:
     options = {
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
@@ -35,15 +186,6 @@ def _prepared(tiling: Tiling) -> tuple[Any, dict[str, Any]]:
 
 
 def run(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, warmup: bool = False) -> Any:
-    """With `warmup`, it only compiles."""
-    constants, options = _prepared(tiling)
-    compiled = kernel.run(*arguments, constants, grid=(programs,), warmup=warmup, **options)
-    # Checking on every launch that no global has changed is a large part of its time on the host.
-    kernel.used_global_vals = {}
-    return compiled
-
-
-def run_jobs(kernel: Any, jobs: Sequence[tuple[Any, int]], tiling: Tiling, *arguments: Any) -> None:
-    """Runs one or two jobs in one launch. Each comes with its number of programs."""
-    (first, programs), (second, more) = (*jobs, (None, 0))[:2]
-    run(kernel, programs + more, tiling, first, second, programs, *arguments)
+    """Triton's own launch. With `warmup`, it only compiles, and returns the compiled kernel."""
+    constants, options = _options(tiling)
+    return kernel.run(*arguments, constants, grid=(programs,), warmup=warmup, **options)

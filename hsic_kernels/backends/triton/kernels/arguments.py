@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.pointers import KERNELS
 from hsic_kernels.backends.triton import layout
 
-GAUSSIAN, LINEAR = tl.constexpr(KERNELS["gaussian"]), tl.constexpr(KERNELS["linear"])
+_KINDS = {kernel.function: tl.constexpr(kind) for kernel, kind in layout.KINDS.items()}
+LINEAR, GAUSSIAN, IMQ = _KINDS["identity"], _KINDS["gaussian"], _KINDS["imq"]
 
-NOTE = tl.constexpr(layout.NOTE)
+HEADER = tl.constexpr(layout.HEADER)
 ROW_PAD, COLUMN_PAD = tl.constexpr(layout.ROW_PAD), tl.constexpr(layout.COLUMN_PAD)
 _SIZES = (tl.int32, tl.int64)
 _HIDDEN = tl.constexpr(1 << 62)
@@ -24,7 +24,8 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def hide(*sizes: int) -> list[int]:
-    """Inside a tuple, Triton specialises on every integer. These all look alike to it."""
+    """Encodes integers so that they all look alike to Triton. Inside a tuple, it would otherwise
+    compile a kernel again for each that is 1 or a multiple of 16."""
     return [16 * size + (1 << 62) for size in sizes]
 
 
@@ -51,18 +52,21 @@ def padded(size: tl.tensor) -> tl.tensor:
 
 
 class Input(NamedTuple):
-    """An operand. Integers are hidden. One member alone has strides of 0, and so broadcasts."""
+    """An operand. Its integers have been through `hide`, and are read with `count` or `stride`.
+
+    An operand with one member has strides of 0, and so answers for every output.
+    """
 
     data_at: Any  # Columns are adjacent.
     sigma_at: Any
-    notes_at: Any  # layout.py describes notes and records.
+    headers_at: Any  # layout.py describes headers and records.
     records_at: Any
     kind: Any
     d: Any
     row_stride: Any
     data_stride: Any
     sigma_stride: Any
-    step: Any  # From one member's note and record to the next: 1 or 0.
+    step: Any  # From one member's header and record to the next: 1 or 0.
 
 
 @triton.jit
@@ -71,7 +75,7 @@ def either(first: tl.tensor, a: Input, b: Input) -> Input:
     return Input(
         tl.where(first, a.data_at, b.data_at),
         tl.where(first, a.sigma_at, b.sigma_at),
-        tl.where(first, a.notes_at, b.notes_at),
+        tl.where(first, a.headers_at, b.headers_at),
         tl.where(first, a.records_at, b.records_at),
         tl.where(first, a.kind, b.kind),
         tl.where(first, a.d, b.d),
@@ -83,8 +87,10 @@ def either(first: tl.tensor, a: Input, b: Input) -> Input:
 
 
 class Member(NamedTuple):
+    """One member of an Input, with its integers decoded and its pointers moved to it."""
+
     data_at: Any
-    note_at: Any
+    header_at: Any
     norms_at: Any
     units_at: Any
     halves_at: Any
@@ -107,7 +113,7 @@ def member_of(x: Input, index: tl.tensor, n: tl.tensor, HALVES: tl.constexpr) ->
     sigma = tl.load(x.sigma_at + stride(x.sigma_stride) * index, mask=kind != LINEAR, other=1)
     return Member(
         x.data_at + stride(x.data_stride) * index,
-        x.notes_at + (place + 1) * NOTE,
+        x.headers_at + place * HEADER,
         record_at,
         record_at + height,
         (record_at + 2 * height).to(tl.pointer_type(tl.float16)),

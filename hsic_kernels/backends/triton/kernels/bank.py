@@ -1,27 +1,27 @@
-"""First-in-first-out queues, one for each class, whose ledger is kept current.
+"""First-in-first-out queues, one for each class, whose fixed-point sum is kept current.
 
-`screen` drops rows that are not finite, and `place` gives the others their slots. In `retally` a
-program takes one replaced row and a strip of the other slots of its class: one pass takes the old
-row's terms out of the ledger and puts the new row's in. Programs meet there in atomic additions of
-integers, whose order is of no matter. Only then does `write` change the queues.
+`screen` drops rows that are not finite, and `place` gives the others their slots. In
+`replace_terms` a program takes one replaced row and a strip of the other slots of its class: one
+pass takes the old row's terms out of the sum and puts the new row's in. Programs meet there in
+atomic additions of integers, whose order is of no matter. Only then does `write` change the queues.
 
-hsic_kernels/ledger.py describes the format.
+hsic_kernels/core/fixed_point.py describes the format.
 """
 
 import triton
 import triton.language as tl
 
-from hsic_kernels import ledger
 from hsic_kernels.backends.triton import layout
 from hsic_kernels.backends.triton.kernels import tiles
 from hsic_kernels.backends.triton.kernels.arguments import LINEAR, kernel, widen
 from hsic_kernels.backends.triton.kernels.functions import FAR_IN_FLOAT64, radial
+from hsic_kernels.core import fixed_point
 
-_DIGIT_BITS = tl.constexpr(ledger.DIGIT_BITS)
-# The fields of the plan, each with an entry for each row. The rows of its class that stay are
+_DIGIT_BITS = tl.constexpr(fixed_point.DIGIT_BITS)
+# The fields of the places, each with an entry for each row. The rows of its class that stay are
 # `count` from `start` on in ORDER, and take the slots from `first` on. It has a `rank` among them.
 _LABEL, _RANK, _COUNT, _START, _FIRST, _ORDER = (
-    tl.constexpr(field) for field in range(layout.PLAN_FIELDS)
+    tl.constexpr(field) for field in range(layout.PLACE_FIELDS)
 )
 _SKIPPED, _REFUSED = tl.constexpr(-1), tl.constexpr(-2)  # In place of a label.
 
@@ -30,7 +30,7 @@ _SKIPPED, _REFUSED = tl.constexpr(-1), tl.constexpr(-2)  # In place of a label.
 def screen(
     rows_at: tl.tensor,
     labels_at: tl.tensor,
-    plan_at: tl.tensor,
+    places_at: tl.tensor,
     rows: tl.int64,
     classes: tl.int64,
     d: tl.int64,
@@ -46,22 +46,22 @@ def screen(
     labels = tl.load(labels_at + own, own < rows, other=0)
     screened = tl.where(not_finite == 0, labels, _SKIPPED)
     screened = tl.where((labels < 0) | (labels >= classes), _REFUSED, screened)
-    tl.store(plan_at + _LABEL * rows + own, screened, own < rows)
+    tl.store(places_at + _LABEL * rows + own, screened, own < rows)
 
 
 @kernel
 def place(
-    plan_at: tl.tensor, cursor_at: tl.tensor, rows: tl.int64, n: tl.int64, S: tl.constexpr
+    places_at: tl.tensor, cursor_at: tl.tensor, rows: tl.int64, n: tl.int64, S: tl.constexpr
 ) -> None:
     """A stable sort by label, in which each row counts those before it."""
     own = tl.program_id(0).to(tl.int64) * S.rows + tl.arange(0, S.rows)
     inside = own < rows
-    label = tl.load(plan_at + _LABEL * rows + own, inside, other=_SKIPPED)
+    label = tl.load(places_at + _LABEL * rows + own, inside, other=_SKIPPED)
     lower, same = tl.zeros([S.rows], tl.int64), tl.zeros([S.rows], tl.int64)
     earlier, refused = tl.zeros([S.rows], tl.int64), tl.zeros([S.chunk], tl.int32)
     for start in range(0, rows, S.chunk):
         others = start + tl.arange(0, S.chunk)
-        labels = tl.load(plan_at + _LABEL * rows + others, others < rows, other=_SKIPPED)
+        labels = tl.load(places_at + _LABEL * rows + others, others < rows, other=_SKIPPED)
         refused |= (labels == _REFUSED).to(tl.int32)
         alike = labels[None, :] == label[:, None]
         lower += tl.sum(
@@ -71,11 +71,11 @@ def place(
         earlier += tl.sum((alike & (others[None, :] < own[:, None])).to(tl.int32), 1)
     valid, lost = (label >= 0) & (tl.max(refused) == 0), tl.maximum(same - n, 0)
     cursor = tl.load(cursor_at + label, valid, other=0)
-    tl.store(plan_at + _RANK * rows + own, tl.where(valid, earlier - lost, -1), inside)
-    tl.store(plan_at + _COUNT * rows + own, same - lost, inside)
-    tl.store(plan_at + _START * rows + own, lower + lost, inside)
-    tl.store(plan_at + _FIRST * rows + own, (cursor % n + n + lost) % n, inside)
-    tl.store(plan_at + _ORDER * rows + lower + earlier, own, valid)
+    tl.store(places_at + _RANK * rows + own, tl.where(valid, earlier - lost, -1), inside)
+    tl.store(places_at + _COUNT * rows + own, same - lost, inside)
+    tl.store(places_at + _START * rows + own, lower + lost, inside)
+    tl.store(places_at + _FIRST * rows + own, (cursor % n + n + lost) % n, inside)
+    tl.store(places_at + _ORDER * rows + lower + earlier, own, valid)
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def _fold(sums: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _post(
+def _add_terms(
     entries_at: tl.tensor,
     distances: tl.tensor,
     counted: tl.tensor,
@@ -128,13 +128,13 @@ def _add_squares(
 
 
 @kernel
-def retally(
+def replace_terms(
     queue_at: tl.tensor,
-    ledger_at: tl.tensor,
+    gram_sum_at: tl.tensor,
     rows_at: tl.tensor,
-    plan_at: tl.tensor,
+    places_at: tl.tensor,
     rows: tl.int64,
-    afresh: tl.int32,  # The rows are the whole queue, there is no plan, and nothing is taken out.
+    afresh: tl.int32,  # The rows are the whole queue, with no places, and nothing is taken out.
     n: tl.int64,
     d: tl.int64,
     kind: tl.int32,
@@ -143,22 +143,22 @@ def retally(
     lowest: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    strips, planned = tl.cdiv(n, S.cols), afresh == 0
+    strips, placed = tl.cdiv(n, S.cols), afresh == 0
     for task in tl.range(tl.program_id(0), rows * strips, tl.num_programs(0), disable_licm=True):
         row, left = task // strips, task % strips * S.cols
-        rank = tl.load(plan_at + _RANK * rows + row, planned, other=row % n)
-        count = tl.load(plan_at + _COUNT * rows + row, planned, other=n)
-        first = tl.load(plan_at + _FIRST * rows + row, planned, other=0)
+        rank = tl.load(places_at + _RANK * rows + row, placed, other=row % n)
+        count = tl.load(places_at + _COUNT * rows + row, placed, other=n)
+        first = tl.load(places_at + _FIRST * rows + row, placed, other=0)
         slot, slots = (first + rank) % n, left + tl.arange(0, S.cols)
         if (rank >= 0) & ((count < n) | (left < slot)):
-            label = tl.load(plan_at + _LABEL * rows + row, planned, other=row // n)
-            start = tl.load(plan_at + _START * rows + row, planned, other=0)
+            label = tl.load(places_at + _LABEL * rows + row, placed, other=row // n)
+            start = tl.load(places_at + _START * rows + row, placed, other=0)
             ranks = slots - first + tl.where(slots < first, n, 0)
             replaced = (ranks < count) & (slots < n)
-            sources = tl.load(plan_at + _ORDER * rows + start + ranks, replaced & planned, other=0)
+            sources = tl.load(places_at + _ORDER * rows + start + ranks, replaced & placed, other=0)
             # A pair of two replaced slots belongs to the later one.
             counted = (slots < n) & (~replaced | (slots < slot))
-            arrives, class_at = (counted & replaced & planned)[:, None], queue_at + label * n * d
+            arrives, class_at = (counted & replaced & placed)[:, None], queue_at + label * n * d
             before = tl.zeros([S.cols, S.chunk], tl.float64)
             after = tl.zeros([S.cols, S.chunk], tl.float64)
             for column in range(0, d, S.chunk):
@@ -168,9 +168,9 @@ def retally(
                 new = tl.load(rows_at + sources[:, None] * d + columns, inside & arrives, other=old)
                 before = _add_squares(before, class_at + slot * d, widen(old, True), columns, d)
                 after = _add_squares(after, rows_at + row * d, widen(new, True), columns, d)
-            to_at = ledger_at + (slot * n + slots) * digits
-            _post(to_at, _fold(before, S), counted & planned, -1, kind, inverse, digits, lowest)
-            _post(to_at, _fold(after, S), counted, 1, kind, inverse, digits, lowest)
+            to_at = gram_sum_at + (slot * n + slots) * digits
+            _add_terms(to_at, _fold(before, S), counted & placed, -1, kind, inverse, digits, lowest)
+            _add_terms(to_at, _fold(after, S), counted, 1, kind, inverse, digits, lowest)
 
 
 @kernel
@@ -178,28 +178,28 @@ def write(
     queue_at: tl.tensor,
     cursor_at: tl.tensor,
     rows_at: tl.tensor,
-    plan_at: tl.tensor,
+    places_at: tl.tensor,
     rows: tl.int64,
     n: tl.int64,
     d: tl.int64,
     S: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    rank = tl.load(plan_at + _RANK * rows + row)
+    rank = tl.load(places_at + _RANK * rows + row)
     if rank >= 0:
-        label = tl.load(plan_at + _LABEL * rows + row)
-        slot = (tl.load(plan_at + _FIRST * rows + row) + rank) % n
+        label = tl.load(places_at + _LABEL * rows + row)
+        slot = (tl.load(places_at + _FIRST * rows + row) + rank) % n
         for start in range(0, d, S.chunk):
             columns = start + tl.arange(0, S.chunk)
             numbers = tl.load(rows_at + row * d + columns, columns < d)
             tl.store(queue_at + (label * n + slot) * d + columns, numbers, columns < d)
-        if rank + 1 == tl.load(plan_at + _COUNT * rows + row):
+        if rank + 1 == tl.load(places_at + _COUNT * rows + row):
             tl.store(cursor_at + label, (slot + 1) % n)
 
 
 @kernel
 def read(
-    ledger_at: tl.tensor,
+    gram_sum_at: tl.tensor,
     matrix_at: tl.tensor,
     size: tl.int32,
     n: tl.int64,
@@ -212,7 +212,7 @@ def read(
     top, left = tl.program_id(0) // strips * S.rows, tl.program_id(0) % strips * S.cols
     inside, total = tiles.inside(top, left, size, S), tl.zeros([S.rows, S.cols], tl.float64)
     for step in range(digits):
-        digit_at = ledger_at + (digits - 1 - step)
+        digit_at = gram_sum_at + (digits - 1 - step)
         one = tl.load(digit_at + tiles.places(top, left, stride, 1, S) * digits, inside, other=0)
         other = tl.load(digit_at + tiles.places(top, left, 1, stride, S) * digits, inside, other=0)
         total = total * (2.0**_DIGIT_BITS) + (one + other).to(tl.float64)

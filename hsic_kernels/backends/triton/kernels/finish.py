@@ -1,21 +1,32 @@
 """From one output's sums along each row to its value, its offsets, and whether to trust them."""
 
+from functools import update_wrapper
+from types import FunctionType
+
 import triton
 import triton.language as tl
 
-from hsic_kernels import trust
 from hsic_kernels.backends.triton import layout
-from hsic_kernels.estimators import NOTHING_LEFT
+from hsic_kernels.backends.triton.kernels.arguments import kernel
+from hsic_kernels.core import accuracy
+from hsic_kernels.core.accuracy import Limits, Moments
+from hsic_kernels.core.estimators import NOTHING_LEFT
 
 # The fields of the totals. A row's sum is its ROW plus its COLUMN, and leaves out the DIAGONAL.
-ROW_K, ROW_L, KL, KK, LL, COLUMN_K, COLUMN_L, DIAGONAL_K, DIAGONAL_L = (
+ROW_K, ROW_L, KL, KK, LL, SQUARED_KL, COLUMN_K, COLUMN_L, DIAGONAL_K, DIAGONAL_L = (
     tl.constexpr(field) for field in range(layout.TOTAL_FIELDS)
 )
 TOTALS = tl.constexpr(layout.TOTAL_FIELDS)
 _NOTHING_LEFT = tl.constexpr(NOTHING_LEFT)
-_VALUE, _GRADIENT = tl.constexpr(trust.VALUE), tl.constexpr(trust.GRADIENT)
-_CENTRING, _SQUARE_PER_ROW = tl.constexpr(trust.CENTRING), tl.constexpr(trust.SQUARE_PER_ROW)
-_RANGE = tl.constexpr(trust.RANGE)
+# Two halves are as good as float32.
+_ONE_HALF, _TWO_HALVES = (
+    tl.constexpr(tuple(accuracy.FLOAT16)),
+    tl.constexpr(tuple(accuracy.FLOAT32)),
+)
+# Among a function's globals, the interpreter has to find Triton's language, and the compiler types
+# that it knows.
+_rule = FunctionType(accuracy.judge.__code__, vars(accuracy) | {"tl": tl, "Any": tl.tensor})
+_rule = triton.jit(update_wrapper(_rule, accuracy.judge))
 
 
 @triton.jit
@@ -70,7 +81,7 @@ def _estimate(
 @triton.jit
 def finish(
     totals_at: tl.tensor,
-    value_at: tl.tensor,
+    terms_at: tl.tensor,
     offsets_at: tl.tensor,
     wanted: tl.tensor,
     n: tl.tensor,
@@ -80,9 +91,9 @@ def finish(
     scale: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Writes the value, which it returns, and Estimator.offsets if they are `wanted`."""
+    """Writes HSIC, which it returns, and Estimator.offsets if they are `wanted`."""
     estimate, _, k_sum, l_sum = _estimate(totals_at, 0, 1, n, diagonal, row, total, S)
-    tl.store(value_at, estimate * scale)
+    tl.store(terms_at, estimate * scale)
     for start in range(0, n, S.chunk):
         rows = start + tl.arange(0, S.chunk)
         for side in tl.static_range(2):
@@ -93,9 +104,10 @@ def finish(
 
 
 @triton.jit
-def finish_squares(
+def _square(
     totals_at: tl.tensor,
-    value_at: tl.tensor,
+    terms_at: tl.tensor,
+    SIDE: tl.constexpr,
     turn: tl.tensor,
     turns: tl.tensor,
     n: tl.tensor,
@@ -104,56 +116,102 @@ def finish_squares(
     total: tl.tensor,
     scale: tl.tensor,
     S: tl.constexpr,
-) -> None:
-    """Writes the two squares after the value. The first of two passes leaves there, for the second,
-    the least that is more than rounding."""
-    for side in tl.static_range(2):
-        after, before, _, _ = _estimate(totals_at, side, side, n, diagonal, row, total, S)
-        least = tl.load(value_at + 1 + side, turn > 0, other=0)
-        square = tl.where(after * scale < least, 0, after * scale)
-        tl.debug_barrier()  # Every thread has read what one of them now overwrites.
-        tl.store(
-            value_at + 1 + side, tl.where(turn + 1 < turns, before * scale * _NOTHING_LEFT, square)
-        )
+) -> tl.tensor:
+    """Writes and returns HSIC of one side with itself. The first of two passes leaves in its place,
+    for the second, the least that is more than rounding."""
+    after, before, _, _ = _estimate(totals_at, SIDE, SIDE, n, diagonal, row, total, S)
+    least = tl.load(terms_at + 1 + SIDE, turn > 0, other=0)
+    square = tl.where(after * scale < least, 0, after * scale)
+    tl.debug_barrier()  # Every thread has read what one of them now overwrites.
+    tl.store(
+        terms_at + 1 + SIDE, tl.where(turn + 1 < turns, before * scale * _NOTHING_LEFT, square)
+    )
+    return square
 
 
 @triton.jit
-def judge(
+def _cross_slope(square_x: tl.tensor, square_y: tl.tensor) -> tl.tensor:
+    """The derivative of CKA by HSIC of x with y. Where a square is 0, so is that."""
+    empty = (square_x == 0) | (square_y == 0)
+    return tl.where(empty, 0, 1 / (tl.sqrt(square_x) * tl.sqrt(square_y)))
+
+
+@triton.jit
+def finish_cka(
     totals_at: tl.tensor,
-    value: tl.tensor,
+    terms_at: tl.tensor,
+    cross: tl.tensor,
+    turn: tl.tensor,
+    turns: tl.tensor,
     n: tl.tensor,
     diagonal: tl.tensor,
     row: tl.tensor,
     total: tl.tensor,
     scale: tl.tensor,
-    roughness: tl.tensor,
-    SQUARES: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Writes the other two terms, and returns CKA, as estimators.alignment does."""
+    square_x = _square(totals_at, terms_at, 0, turn, turns, n, diagonal, row, total, scale, S)
+    square_y = _square(totals_at, terms_at, 1, turn, turns, n, diagonal, row, total, scale, S)
+    value = cross * _cross_slope(square_x, square_y)
+    return tl.where(value > 1, 1, tl.where(value < -1, -1, value))
+
+
+@kernel
+def weigh_terms(
+    grad_output_at: tl.tensor, terms_at: tl.tensor, weights_at: tl.tensor, S: tl.constexpr
+) -> None:
+    """The derivatives of the loss by one output's three terms, as estimators.alignment_slopes."""
+    output, which = tl.program_id(0).to(tl.int64), tl.arange(0, 4)
+    terms_at += 3 * output
+    slope = _cross_slope(tl.load(terms_at + 1), tl.load(terms_at + 2))
+    terms = tl.load(terms_at + which, which < 3, other=1)
+    by_squares = tl.load(terms_at) * slope / tl.where(terms == 0, 1, terms) / -2
+    slopes = tl.where(which == 0, slope, by_squares)
+    tl.store(weights_at + 3 * output + which, slopes * tl.load(grad_output_at + output), which < 3)
+
+
+@triton.jit
+def judge(
+    totals_at: tl.tensor,
+    cross: tl.tensor,
+    n: tl.tensor,
+    diagonal: tl.tensor,
+    row: tl.tensor,
+    total: tl.tensor,
+    scale: tl.tensor,
+    roughness_x: tl.tensor,
+    roughness_y: tl.tensor,
+    CKA: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Whether the value and the gradients meet the contract. A NaN passes no limit.
-
-    Two halves are as good as float32, and have the limits of hsic_kernels/trust.py. One half
-    leaves less room, even under the contract for 16 bits.
-    """
-    VALUE: tl.constexpr = _VALUE if S.halves == 2 else 2
-    GRADIENT: tl.constexpr = _GRADIENT if S.halves == 2 else 30
-    CENTRING: tl.constexpr = _CENTRING if S.halves == 2 else 20**2
-    SQUARE_PER_ROW: tl.constexpr = _SQUARE_PER_ROW if S.halves == 2 else 1
-    size = tl.abs(value)
+    """Whether the value and the gradients meet the contract, by accuracy.judge."""
+    size, rows = tl.abs(cross), n.to(tl.float64)
     if diagonal == 0:
-        inverse = 1 / n.to(tl.float64)
-        biased = _estimate(totals_at, 0, 1, n, 1, inverse, inverse * inverse, S)[0]
-        size = tl.maximum(size, biased * inverse * inverse)
-    kk_centred, kk, _, _ = _estimate(totals_at, 0, 0, n, diagonal, row, total, S)
-    ll_centred, ll, _, _ = _estimate(totals_at, 1, 1, n, diagonal, row, total, S)
-    terms = tl.sqrt(kk) * tl.sqrt(ll) / n * scale
-    value_holds, gradients_hold = terms <= size * VALUE, terms <= size * GRADIENT
-    most = CENTRING
-    if SQUARES:
-        # CKA's gradient is made from what is left of one matrix after its part along the other.
-        apart = (1 - value / (scale * kk_centred) * value / (scale * ll_centred)) / 4
-        most = tl.minimum(apart * CENTRING, n.to(tl.float64) * SQUARE_PER_ROW) / roughness
-        gradients_hold &= tl.minimum(kk, ll) * scale > 1 / _RANGE
-        gradients_hold &= tl.maximum(kk, ll) * scale < _RANGE
-    gradients_hold &= (kk <= kk_centred * most) & (ll <= ll_centred * most)
-    return value_holds, gradients_hold & (kk + ll + size < float("inf"))
+        biased = _estimate(totals_at, 0, 1, n, 1, 1 / rows, 1 / rows / rows, S)[0]
+        size = tl.maximum(size, biased / (rows - 1) / (rows - 1))
+    centred_x, whole_x, _, _ = _estimate(totals_at, 0, 0, n, diagonal, row, total, S)
+    centred_y, whole_y, _, _ = _estimate(totals_at, 1, 1, n, diagonal, row, total, S)
+    squared = tl.zeros([S.chunk], tl.float64)
+    for start in range(0, n, S.chunk):
+        some = start + tl.arange(0, S.chunk)
+        own = _field(totals_at, DIAGONAL_K, some, n) * _field(totals_at, DIAGONAL_L, some, n)
+        squared += _field(totals_at, SQUARED_KL, some, n) + own * own * diagonal
+    L: tl.constexpr = _TWO_HALVES if S.halves == 2 else _ONE_HALF
+    value_holds, gradients_hold = _rule(
+        Moments(
+            rows,
+            size,
+            cross,
+            centred_x * scale,
+            centred_y * scale,
+            whole_x * scale,
+            whole_y * scale,
+            tl.sum(squared) * scale * scale,
+            roughness_x,
+            roughness_y,
+        ),
+        Limits(L[0], L[1], L[2], L[3], L[4], L[5]),
+        CKA,
+    )
+    return value_holds, gradients_hold

@@ -6,7 +6,7 @@ are float64, so the result is the exact HSIC of the rounded entries. If too much
 `sum_exactly` starts again in float64; otherwise its programs leave at once.
 
 L may be a mean over classes. HSIC is linear in L, so groups of classes are summed apart. Without
-a second input, L is the float64 matrix at `given_at`. With SQUARES, K∘K and L∘L give values too.
+a second input, L is the float64 matrix at `given_at`. For CKA, K∘K and L∘L give terms too.
 """
 
 import triton
@@ -24,9 +24,10 @@ from hsic_kernels.backends.triton.kernels.finish import (
     LL,
     ROW_K,
     ROW_L,
+    SQUARED_KL,
     TOTALS,
     finish,
-    finish_squares,
+    finish_cka,
     is_last,
     judge,
 )
@@ -81,7 +82,7 @@ def _trim(
     left: tl.tensor,
     n: tl.tensor,
     mirrored: tl.tensor,
-    SQUARES: tl.constexpr,
+    CKA: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
     """Returns the tile without its margin and diagonal, and stores the row sums of its squares.
@@ -93,7 +94,7 @@ def _trim(
         cols_at = to_at + stride * (COLUMN_K - ROW_K) + left + cols
         tl.store(cols_at, tl.sum(tl.where(diagonal, tile, 0), 0), cols < n - left)
         tile = tl.where(diagonal, 0, tile)
-    if SQUARES:
+    if CKA:
         tile = tile.to(tl.float64)  # Otherwise they only serve to judge.
     squares = tl.sum(tile * tile, 1) * tl.where(mirrored, 2, 1)
     tl.store(to_at + stride * (KK - ROW_K) + top + rows, squares, rows < n - top)
@@ -117,7 +118,7 @@ def sum_tiles(
     shifts: tl.int32,
     keep: tl.int32,
     AVERAGE: tl.constexpr,
-    SQUARES: tl.constexpr,
+    CKA: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     # Neighbouring programs read the same rows, and find them in the cache.
@@ -143,13 +144,15 @@ def sum_tiles(
     for output in tl.range(share, end, step, disable_licm=True):
         first = values(member_of(x, output, n, S.halves), top, left, 1, S)
         to_at = sums_at + ((output * groups + group) * shifts + turn) * stride * _FIELDS
-        k = _trim(first, to_at + stride * ROW_K, top, left, n, mirrored, SQUARES, S)
-        m = _trim(second, to_at + stride * ROW_L, top, left, n, mirrored, SQUARES, S)
+        k = _trim(first, to_at + stride * ROW_K, top, left, n, mirrored, CKA, S)
+        m = _trim(second, to_at + stride * ROW_L, top, left, n, mirrored, CKA, S)
         k, m = k.to(tl.float64), m.to(tl.float64)
         rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
         rows_at, down = to_at + top + rows, rows < n - top
         cols_at, across = to_at + left + cols, (cols < n - left) & mirrored
-        tl.store(rows_at + stride * KL, tl.sum(k * m, 1) * tl.where(mirrored, 2, 1), down)
+        products, copies = k * m, tl.where(mirrored, 2, 1)
+        tl.store(rows_at + stride * KL, tl.sum(products, 1) * copies, down)
+        tl.store(rows_at + stride * SQUARED_KL, tl.sum(products * products, 1) * copies, down)
         tl.store(rows_at + stride * ROW_K, tl.sum(k, 1), down)
         tl.store(cols_at + stride * COLUMN_K, tl.sum(k, 0), across)
         tl.store(rows_at + stride * ROW_L, tl.sum(m, 1), down)
@@ -163,20 +166,23 @@ def collect(
     sums_at: tl.tensor,
     totals_at: tl.tensor,  # (outputs, TOTALS, n)
     flags_at: tl.tensor,
-    doubt_at: tl.tensor,
+    needs_float64_at: tl.tensor,
     values_at: tl.tensor,
+    terms_at: tl.tensor,
     offsets_at: tl.tensor,
     n: tl.int32,
     groups: tl.int32,
     first_shift: tl.int32,
     shifts: tl.int32,
-    more: tl.int32,  # Whether further shifts follow.
-    roughness: tl.float64,  # Of the rougher input.
+    finishes: tl.int32,  # Whether these are the last shifts of the whole matrix.
+    differentiated: tl.int32,  # Whether a backward pass may follow.
+    roughness_x: tl.float64,
+    roughness_y: tl.float64,
     diagonal: tl.int32,
     row: tl.float64,
     total: tl.float64,
     scale: tl.float64,
-    SQUARES: tl.constexpr,
+    CKA: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     strips, stride = tl.cdiv(n, S.rows), n.to(tl.int64)
@@ -202,20 +208,22 @@ def collect(
     tl.store(to_at + stride * (DIAGONAL_K - COLUMN_K), tl.sum(diagonals, 0) / groups, wanted)
 
     flags_at += output * _FLAGS
-    if more == 0:  # noqa: SIM102  Triton's `and` would count the program regardless.
+    if finishes != 0:  # noqa: SIM102  Triton's `and` would count the program regardless.
         if is_last(flags_at + _COLLECTED, strips):
             offsets_at += output * stride * 2
-            values_at += output * (3 if SQUARES else 1)
-            value = finish(
-                totals_at, values_at, offsets_at, True, n, diagonal, row, total, scale, S
-            )
-            if SQUARES:
-                finish_squares(totals_at, values_at, 0, 1, n, diagonal, row, total, scale, S)
+            terms_at += output * 3
+            cross = finish(totals_at, terms_at, offsets_at, True, n, diagonal, row, total, scale, S)
+            value = cross
+            if CKA:
+                value = finish_cka(
+                    totals_at, terms_at, cross, 0, 1, n, diagonal, row, total, scale, S
+                )
+            tl.store(values_at + output, value)
             value_holds, gradients_hold = judge(
-                totals_at, value, n, diagonal, row, total, scale, roughness, SQUARES, S
+                totals_at, cross, n, diagonal, row, total, scale, roughness_x, roughness_y, CKA, S
             )
             tl.store(flags_at + _TRUSTED, value_holds.to(tl.int32))
-            tl.store(doubt_at, 1, mask=not gradients_hold)
+            tl.store(needs_float64_at, 1, mask=(not gradients_hold) & (differentiated != 0))
 
 
 @kernel
@@ -225,32 +233,36 @@ def sum_exactly(
     given_at: tl.tensor,
     totals_at: tl.tensor,
     flags_at: tl.tensor,
+    needs_float64_at: tl.tensor,
     values_at: tl.tensor,
+    terms_at: tl.tensor,
     offsets_at: tl.tensor,
     n: tl.int32,
+    begin: tl.int32,  # The range of columns that is summed.
+    end: tl.int32,
     outputs: tl.int32,
     classes: tl.int32,  # 0 unless L is a mean.
     turn: tl.int32,  # Unbiased squares take two, and the second centres with the first's offsets.
-    turns: tl.int32,
+    turns: tl.int32,  # With none, it writes the totals and does not finish them.
     diagonal: tl.int32,
     row: tl.float64,
     total: tl.float64,
     scale: tl.float64,
-    SQUARES: tl.constexpr,
+    CKA: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     strips, stride = tl.cdiv(n, S.rows), n.to(tl.int64)
     # Offsets must centre the very tiles that the backward pass will compute.
-    doubt = tl.load(x.notes_at).to(tl.int32) != 0
+    everything = tl.load(needs_float64_at).to(tl.int32) != 0
     for task in tl.range(tl.program_id(0), outputs * strips, tl.num_programs(0), disable_licm=True):
         output = task // strips
-        if doubt | (tl.load(flags_at + output * _FLAGS + _TRUSTED) == 0):
+        if everything | (tl.load(flags_at + output * _FLAGS + _TRUSTED) == 0):
             top, to_at = task % strips * S.rows, offsets_at + output * stride * 2
             first, count = tl.where(classes == 0, output, 0), tl.maximum(classes, 1)
             k_sums, l_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
             products = tl.zeros([S.rows], tl.float64)
             k_squares, l_squares = products, products
-            for left in tl.range(0, n, S.cols, disable_licm=True):
+            for left in tl.range(begin, end, S.cols, disable_licm=True):
                 counted = ~tiles.diagonal(top, left, S) | (diagonal != 0)
                 counted &= tiles.inside(top, left, n, S)
                 if y is None:
@@ -258,14 +270,14 @@ def sum_exactly(
                 else:
                     m = _mean_values(y, first, count, 0, 1, n, top, left, S)
                 k = values(member_of(x, output, n, 0), top, left, 1, S)
-                if SQUARES:
+                if CKA:
                     k -= _both_offsets(to_at, top, left, tl.where(turn > 0, n, 0), S)
                     m -= _both_offsets(to_at + stride, top, left, tl.where(turn > 0, n, 0), S)
                 k, m = tl.where(counted, k, 0), tl.where(counted, m, 0)
                 k_sums += tl.sum(k, 1)
                 l_sums += tl.sum(m, 1)
                 products += tl.sum(k * m, 1)
-                if SQUARES:
+                if CKA:
                     k_squares += tl.sum(k * k, 1)
                     l_squares += tl.sum(m * m, 1)
 
@@ -273,13 +285,15 @@ def sum_exactly(
             tl.store(own_at + stride * ROW_K + rows, k_sums, rows < n)
             tl.store(own_at + stride * ROW_L + rows, l_sums, rows < n)
             tl.store(own_at + stride * KL + rows, products, rows < n)
-            if SQUARES:
-                tl.store(own_at + stride * KK + rows, k_squares, rows < n)
-                tl.store(own_at + stride * LL + rows, l_squares, rows < n)
-            for field in tl.static_range(COLUMN_K, TOTALS):
+            tl.store(own_at + stride * KK + rows, k_squares, rows < n)
+            tl.store(own_at + stride * LL + rows, l_squares, rows < n)
+            for field in tl.static_range(SQUARED_KL, TOTALS):
                 tl.store(own_at + stride * field + rows, 0, rows < n)
-            if is_last(flags_at + output * _FLAGS + _SUMMED, strips * (turn + 1)):
-                value_at = values_at + output * (3 if SQUARES else 1)
-                finish(own_at, value_at, to_at, doubt & (turn == 0), n, 0, row, total, scale, S)
-                if SQUARES:
-                    finish_squares(own_at, value_at, turn, turns, n, 0, row, total, scale, S)
+            if is_last(flags_at + output * _FLAGS + _SUMMED, strips * (turn + 1)) & (turns > 0):
+                three_at, wanted = terms_at + output * 3, everything & (turn == 0)
+                value = finish(own_at, three_at, to_at, wanted, n, 0, row, total, scale, S)
+                if CKA:
+                    value = finish_cka(
+                        own_at, three_at, value, turn, turns, n, 0, row, total, scale, S
+                    )
+                tl.store(values_at + output, value)

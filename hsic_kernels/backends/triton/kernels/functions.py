@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.triton.kernels.arguments import GAUSSIAN
+from hsic_kernels.backends.triton.kernels.arguments import GAUSSIAN, IMQ
 
 # Where s is cut off, in float32 and in float64. Every kernel has long since vanished there, and no
 # sum of squares overflows.
@@ -52,6 +52,8 @@ def imq(s: tl.tensor, one: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def radial(kind: tl.tensor, s: tl.tensor, one: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if kind == GAUSSIAN:
         value, slope = gaussian(s, one)
-    else:
+    elif kind == IMQ:
         value, slope = imq(s, one)
+    else:  # A function that has no branch here is not taken for another.
+        value, slope = s * float("nan"), s * float("nan")
     return value, slope

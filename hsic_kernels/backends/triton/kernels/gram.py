@@ -44,27 +44,38 @@ def store_block(
 
 
 @kernel
-def sum_rows(
-    matrices_at: tl.tensor,
-    sums_at: tl.tensor,
-    n: tl.int32,
-    matrix_stride: tl.int64,
-    row_stride: tl.int64,
-    column_stride: tl.int64,
-    S: tl.constexpr,
-) -> None:
+def sum_rows(matrices_at: tl.tensor, sums_at: tl.tensor, n: tl.int32, S: tl.constexpr) -> None:
     """The row sums of (M + Mᵀ) / 2, in float64."""
     strips = tl.cdiv(n, S.rows)
     member, top = (tl.program_id(0) // strips).to(tl.int64), tl.program_id(0) % strips * S.rows
-    matrix_at = matrices_at + member * matrix_stride
-    down, across = row_stride.to(tl.int64), column_stride.to(tl.int64)
+    stride = n.to(tl.int64)
+    matrix_at = matrices_at + member * stride * stride
     sums = tl.zeros([S.rows, S.cols], tl.float64)
     for left in range(0, n, S.cols):
         inside = tiles.inside(top, left, n, S)
-        sums += tl.load(matrix_at + tiles.places(top, left, down, across, S), inside, other=0)
-        sums += tl.load(matrix_at + tiles.places(top, left, across, down, S), inside, other=0)
+        sums += tl.load(matrix_at + tiles.places(top, left, stride, 1, S), inside, other=0)
+        sums += tl.load(matrix_at + tiles.places(top, left, 1, stride, S), inside, other=0)
     rows = top + tl.arange(0, S.rows)
     tl.store(sums_at + member * n + rows, tl.sum(sums, 1) / 2, rows < n)
+
+
+@kernel
+def to_offsets(
+    sums_at: tl.tensor, one_at: tl.tensor, n: tl.int32, centred: tl.int32, S: tl.constexpr
+) -> None:
+    """Turns a member's row sums into the offsets that centre its matrix, or into zeros."""
+    sums_at += tl.program_id(0).to(tl.int64) * n
+    tl.store(one_at, 1, tl.program_id(0) == 0)
+    total, size = tl.zeros([S.chunk], tl.float64), n.to(tl.float64)
+    for start in range(0, n * centred, S.chunk):
+        rows = start + tl.arange(0, S.chunk)
+        total += tl.load(sums_at + rows, rows < n, other=0)
+    half_mean = tl.sum(total) / size / 2
+    for start in range(0, n, S.chunk):
+        rows = start + tl.arange(0, S.chunk)
+        sums = tl.load(sums_at + rows, (rows < n) & (centred != 0), other=0)
+        tl.debug_barrier()  # With more threads than numbers, several read what one overwrites.
+        tl.store(sums_at + rows, (sums - half_mean) / size, rows < n)
 
 
 @kernel

@@ -8,11 +8,11 @@ dsigma/dx_i = sum over tied j of (x_i - x_j) / (ties sigma) for a strip of rows.
 import triton
 import triton.language as tl
 
-from hsic_kernels import median
 from hsic_kernels.backends.triton.kernels import exact, tiles
 from hsic_kernels.backends.triton.kernels.arguments import Input, kernel, member_of
+from hsic_kernels.core import accuracy, bandwidth
 
-_TIE = tl.constexpr(median.TIE)
+_TIE, _ROWS_PER_TIE = tl.constexpr(bandwidth.TIE), tl.constexpr(accuracy.ROWS_PER_TIE)
 
 
 @triton.jit
@@ -23,13 +23,22 @@ def _places(rows: tl.tensor, cols: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, 
 
 
 @kernel
-def measure(x: Input, distances_at: tl.tensor, n: tl.int32, S: tl.constexpr) -> None:
+def measure(
+    x: Input,
+    distances_at: tl.tensor,
+    needs_float64_at: tl.tensor,
+    clears: tl.int32,  # Whether to clear that flag, as the first launch of a pass does.
+    first: tl.int32,  # The member that the list starts with.
+    n: tl.int32,
+    S: tl.constexpr,
+) -> None:
     program = tl.program_id(0)
+    tl.store(needs_float64_at, 0, (program == 0) & (clears != 0))
     strips, across = tl.cdiv(n, S.rows), tl.cdiv(n, S.cols)
     top, left = program // across % strips * S.rows, program % across * S.cols
     if top < left + S.cols:
         member = program // across // strips
-        own = member_of(x, member, n, 0)
+        own = member_of(x, first + member, n, 0)
         rows, cols = top + tl.arange(0, S.rows), left + tl.arange(0, S.cols)
         tile = exact.distances(own, top, left, tl.full([], 1, tl.float64), S)
         places, exist = _places(rows, cols, n)
@@ -54,8 +63,9 @@ def select(
     x: Input,
     distances_at: tl.tensor,
     sorted_at: tl.tensor,
-    sigmas_at: tl.tensor,
     slopes_at: tl.tensor,
+    needs_float64_at: tl.tensor,
+    first: tl.int32,
     n: tl.int32,
     strips: tl.int32,  # 0 if no slopes are wanted. Each member then has one program.
     S: tl.constexpr,
@@ -67,11 +77,13 @@ def select(
     found = _count_up_to(sorted_at, length, tl.full([], 1.7976931348623157e308, tl.float64))
     middle = tl.load(sorted_at + (found - 1) // 2, found > 0, other=1)
     sigma = tl.where(tl.load(sorted_at) < 0, float("nan"), tl.sqrt(middle))
-    tl.store(sigmas_at + member, sigma, strip == 0)
+    member += first
+    tl.store(x.sigma_at + member, sigma, strip == 0)
 
     if strips > 0:
         below, above = middle - middle * _TIE, middle + middle * _TIE
         ties = _count_up_to(sorted_at, length, above) - _count_up_to(sorted_at, length, below)
+        tl.store(needs_float64_at, 1, (ties * _ROWS_PER_TIE >= n) & (found > 0))
         own, top = member_of(x, member, n, 0), strip * S.rows
         to_at = slopes_at + (member * n + top) * own.d
         tiles.clear_strip(to_at, n - top, own.d, S)

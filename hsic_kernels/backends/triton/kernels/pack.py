@@ -3,7 +3,7 @@
 |a|² + |b|² - 2 a·b keeps its digits only if a and b are not much longer than a - b, so a centre is
 taken off first. Each row is then scaled by a power of two into float16's range, and split into two
 float16 halves that hold 22 bits between them. A program packs one strip of rows in two passes, and
-the first program of each member also writes its note.
+the first program of each member also writes its header.
 """
 
 import triton
@@ -11,8 +11,8 @@ import triton.language as tl
 
 from hsic_kernels.backends.triton.kernels.arguments import (
     COLUMN_PAD,
+    HEADER,
     LINEAR,
-    NOTE,
     ROW_PAD,
     Input,
     Member,
@@ -103,7 +103,7 @@ def _write_record(x: Member, top: tl.tensor, shifted: tl.tensor, S: tl.constexpr
 
 
 @triton.jit
-def _write_note(x: Member, centred: tl.tensor, S: tl.constexpr) -> None:
+def _write_header(x: Member, centred: tl.tensor, S: tl.constexpr) -> None:
     """Centring removes any constant. Taking a typical value off first, and 1 before that where the
     kernel is near 1, leaves the digits that centring would otherwise cancel."""
     parts = tl.arange(0, 16)
@@ -117,20 +117,25 @@ def _write_note(x: Member, centred: tl.tensor, S: tl.constexpr) -> None:
     smaller = tl.sum((s[None, :] < s[:, None]).to(tl.int32), 1)
     median = tl.max(tl.where(smaller < 8, s, 0))
     one = (radial(x.kind, median, 0.0)[0] > 0.5).to(tl.float32)
-    places = tl.arange(0, NOTE)
-    note = tl.where(places == 0, radial(x.kind, median, one)[0], one)
-    tl.store(x.note_at + places, tl.where(centred & (x.kind != LINEAR), note, 0))
+    places = tl.arange(0, HEADER)
+    header = tl.where(places == 0, radial(x.kind, median, one)[0], one)
+    tl.store(x.header_at + places, tl.where(centred & (x.kind != LINEAR), header, 0))
 
 
 @triton.jit
 def _pack(
     source: Input,
+    sigma: tl.tensor,
     program: tl.tensor,
     strips: tl.tensor,
     n: tl.tensor,
     centred: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    if sigma > 0:
+        # Every program stores the same number, so none has to wait for another.
+        tl.store(source.sigma_at, tl.full([], sigma, tl.float64))
+    tl.debug_barrier()
     x, strip = member_of(source, program // strips, n, S.halves), program % strips
     if S.halves > 0:
         shifted = (centred != 0) | (x.kind != LINEAR)
@@ -141,9 +146,7 @@ def _pack(
             tl.store(x.norms_at + margin, 0, within)
             tl.store(x.units_at + margin, 0, within)
     if strip == 0:
-        _write_note(x, centred != 0, S)
-    if program == 0:
-        tl.store(source.notes_at + tl.arange(0, NOTE), 1.0 if S.halves == 0 else 0.0)
+        _write_header(x, centred != 0, S)
 
 
 @kernel
@@ -154,10 +157,15 @@ def pack(
     strips: tl.int32,
     n: tl.int32,
     centred: tl.int32,  # Otherwise the Gram matrix keeps its constant.
+    first_sigma: tl.float64,  # If it is a number, it is stored for the later kernels. Otherwise 0.
+    second_sigma: tl.float64,
+    needs_float64_at: tl.tensor,
+    flag: tl.int32,  # What to store there, unless it is negative.
     S: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
+    tl.store(needs_float64_at, flag, (program == 0) & (flag >= 0))
     if second is None or program < first_programs:
-        _pack(first, program, strips, n, centred, S)
+        _pack(first, first_sigma, program, strips, n, centred, S)
     else:
-        _pack(second, program - first_programs, strips, n, centred, S)
+        _pack(second, second_sigma, program - first_programs, strips, n, centred, S)

@@ -95,5 +95,5 @@ def values(
     """Entries outside the matrix mean nothing."""
     tile = pairs(x, top, left, centred, S)
     if x.kind != LINEAR:
-        tile = radial(x.kind, tl.abs(tile), tl.load(x.note_at + 1))[0] - tl.load(x.note_at)
+        tile = radial(x.kind, tl.abs(tile), tl.load(x.header_at + 1))[0] - tl.load(x.header_at)
     return tile

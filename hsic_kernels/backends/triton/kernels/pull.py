@@ -25,7 +25,7 @@ from hsic_kernels.backends.triton.kernels.weights import Terms, weights
 
 
 class Job(NamedTuple):
-    """One input's gradients. Integers are hidden."""
+    """The work on one input's gradients. Its integers have been through `hide`."""
 
     own: Input
     terms: Terms
@@ -68,6 +68,7 @@ def _walk(
     job: Job,
     program: tl.tensor,
     n: tl.tensor,
+    span: tl.tuple,
     diagonal: tl.tensor,
     centred: tl.tensor,
     S: tl.constexpr,
@@ -82,7 +83,8 @@ def _walk(
 
     written = False  # Whether the rows in memory hold anything yet.
     row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
-    for left in tl.range(split % walks * S.cols, n, walks * S.cols, disable_licm=True):
+    begin, end = tiles.ends(span, n)
+    for left in tl.range(begin + split % walks * S.cols, end, walks * S.cols, disable_licm=True):
         w, s = weights(
             x, job.own, job.terms, member, split // walks, shares, top, left, diagonal, centred, S
         )
@@ -128,15 +130,16 @@ def pull(
     first: Job,
     second: Job,
     first_programs: tl.int32,
-    doubt_at: tl.tensor,
+    needs_float64_at: tl.tensor,
     n: tl.int32,
+    span: tl.tuple,  # The columns that are walked along, as tiles.ends reads them.
     diagonal: tl.int32,
     centred: tl.int32,
     S: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    if tl.load(doubt_at) == 0:
+    if tl.load(needs_float64_at) == 0:
         if second is None or program < first_programs:
-            _walk(first, program, n, diagonal, centred, S)
+            _walk(first, program, n, span, diagonal, centred, S)
         else:
-            _walk(second, program - first_programs, n, diagonal, centred, S)
+            _walk(second, program - first_programs, n, span, diagonal, centred, S)

@@ -3,6 +3,18 @@
 import triton
 import triton.language as tl
 
+from hsic_kernels.backends.triton.kernels.arguments import count
+
+
+@triton.jit
+def ends(span: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A span is its two ends, through `hide`. None is all n, and takes no registers."""
+    if span is None:
+        begin, end = 0, n
+    else:
+        begin, end = count(span[0]), count(span[1])
+    return begin, end
+
 
 @triton.jit
 def partner(strip: tl.tensor, shift: tl.tensor, strips: tl.tensor) -> tuple[tl.tensor, tl.tensor]:

@@ -3,7 +3,7 @@
     dx_i = 2/sigma² sum over j of W_ij (x_j - x_i),    dsigma = sum of W∘s / sigma,
 
 and for the linear kernel W = G and dX = 2 W X. G is a weighted sum of centred matrices: for each
-output that the member takes part in, the mean of one or more terms. With squares there is
+output that the member takes part in, the mean of one or more terms. For CKA there is
 one output, and the member's own matrix is its second term, which counts twice.
 """
 
@@ -32,12 +32,15 @@ PARTNER, CLASSES, KEPT = (tl.constexpr(source) for source in range(3))
 
 
 class Terms(NamedTuple):
-    """Where G comes from. Integers are hidden."""
+    """The matrices whose weighted sum is G, with the offsets that centre them and their weights.
+
+    Its integers have been through `hide`.
+    """
 
     other: Input | None  # Without one, the terms are a given matrix, then its transpose.
     matrices_at: Any
     offsets_at: Any
-    incoming_at: Any
+    grad_output_at: Any
     source: Any
     each: Any  # Terms in each output.
     outputs: Any  # That each member takes part in.
@@ -45,7 +48,7 @@ class Terms(NamedTuple):
     divisor: Any
     offsets_start: Any
     offsets_stride: Any
-    incoming_stride: Any
+    grad_output_stride: Any
     matrix_stride: Any
     row_stride: Any
     column_stride: Any
@@ -82,13 +85,13 @@ def _term(
 @triton.jit
 def _weight(terms: Terms, output: tl.tensor, index: tl.tensor, S: tl.constexpr) -> tl.tensor:
     TYPE: tl.constexpr = tl.float64 if S.halves == 0 else tl.float32
-    incoming_at = terms.incoming_at + stride(terms.incoming_stride) * output
+    grad_output_at = terms.grad_output_at + stride(terms.grad_output_stride) * output
     if not S.own_term:
-        weight = tl.load(incoming_at).to(TYPE) / count(terms.divisor)
+        weight = tl.load(grad_output_at).to(TYPE) / count(terms.divisor)
     else:
         # The three are for x with y, x with x and y with y, and the offsets of x start at 0.
         square = tl.where(stride(terms.offsets_start) == 0, 2, 1)
-        weight = tl.load(incoming_at + index * square).to(TYPE) * (1 + index)
+        weight = tl.load(grad_output_at + index * square).to(TYPE) * (1 + index)
     return weight
 
 

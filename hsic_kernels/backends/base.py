@@ -1,0 +1,141 @@
+"""What a back end implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.core.fixed_point import Bank
+from hsic_kernels.core.spec import Inputs, KernelSpec, Operand, Problem
+
+BLOCK_STEP = 64
+# A tensor of `Program.workspace_bytes` bytes, or whatever `Program.new_workspace` returned.
+Workspace = Any
+# Of x, y, sigma_x and sigma_y, with None for each that the problem does not ask for.
+Gradients = Sequence[Tensor | None]
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Makes every output and every scratch tensor, so that tests can poison them."""
+    return like.new_empty(shape, dtype=dtype)
+
+
+class Program(ABC):
+    """A problem, compiled by a back end. It may run many times, and on several threads at once.
+
+    It fills in contiguous outputs that the caller allocated and did not initialise. The inputs have
+    the very shapes, strides and types of the problem's operands. A bandwidth that is not positive
+    and finite must give NaN.
+
+    With `problem.tiles`, the forward pass stops before finishing, and its output is the
+    estimators.Sums of that range. The caller adds those of all ranges, finishes them, and writes
+    the terms and the offsets into the workspace's Summary. The backward pass then gives the range's
+    share of the gradients, and the shares add up to the whole. Nothing falls back on float64 by
+    itself then: that is for the caller, by accuracy.judge_sums and Summary.needs_float64.
+    """
+
+    workspace_bytes: int
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def grad_dtype(self, x: Operand) -> torch.dtype:
+        """The type in which it writes an operand's gradient. Autograd casts that if it must."""
+        return self.problem.dtype
+
+    def new_workspace(self, like: Tensor) -> Workspace:
+        return allocate(like, (self.workspace_bytes,), torch.uint8)
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, output: Tensor, workspace: Workspace) -> None:
+        """Chooses the bandwidths, sums the tiles and finishes, in float64 again if it has to."""
+
+    @abstractmethod
+    def backward(
+        self, inputs: Inputs, workspace: Workspace, grad_output: Tensor, gradients: Gradients
+    ) -> None:
+        """Writes the gradients of the sum of grad_output times output.
+
+        `grad_output` is contiguous. A bandwidth's gradient is float64, with an entry for each
+        member even if they share it. The workspace is left as it is.
+        """
+
+
+class Strip(NamedTuple):
+    """Whole rows of an n x n matrix."""
+
+    rows: Tensor  # (height, n) float64, contiguous.
+    top: int  # The number of the first row.
+
+
+class Backend(ABC):
+    # Whether it needs the numbers of each row to be adjacent, and a given matrix to be contiguous.
+    needs_adjacent_columns = False
+    # What a call by covariances costs whatever its size, in multiply-adds of this back end's tiles.
+    covariance_overhead = 3e6
+
+    @abstractmethod
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why this back end cannot run on the device, or None if it can."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words on how it runs here."""
+
+    @abstractmethod
+    def knows(self, kernel: KernelSpec) -> bool:
+        """Whether it has this very kernel. It is never asked for one that it does not have."""
+
+    def is_emulated(self) -> bool:
+        """Whether it runs only to be tested, far too slowly for "auto" to take it."""
+        return False
+
+    def needs_one_type(self, mode: str) -> bool:
+        """Whether x and y must have the same type."""
+        return False
+
+    @abstractmethod
+    def compile(self, problem: Problem) -> Program:
+        """Does all the work that does not depend on the data."""
+
+    @abstractmethod
+    def gram_block(
+        self, problem: Problem, inputs: Inputs, rows: slice, cols: slice, block: Tensor
+    ) -> None:
+        """Writes K[rows, cols] for a "centered_gram" problem with one member and a tensor sigma.
+
+        K is the Gram matrix up to what centring removes: the one that Summary.offsets centres.
+        The slices start at multiples of BLOCK_STEP, and stop at one or at n. They are equal, or
+        `rows` comes wholly before `cols`.
+        """
+
+    def add_permuted_products(
+        self, first: Strip, second: Strip, permutations: Tensor, totals: Tensor
+    ) -> None:
+        """For each row p of int32 `permutations`, adds to its float64 total the sum of
+        K[i, j] L[p[i], p[j]] over all j <= i with i in the `first` strip and p[i] in the `second`.
+        """
+        lower = first.rows.tril(first.top)
+        for total, permutation in zip(totals, permutations, strict=True):
+            partners = permutation[first.top :][: len(lower)] - second.top
+            (found,) = ((partners >= 0) & (partners < len(second.rows))).nonzero(as_tuple=True)
+            met = second.rows.index_select(0, partners[found]).index_select(1, permutation)
+            total += torch.dot(lower[found].flatten(), met.flatten())
+
+    @abstractmethod
+    def bank_rebuild(self, bank: Bank) -> None:
+        """Writes the fixed-point sum, from the queue."""
+
+    @abstractmethod
+    def bank_enqueue(self, bank: Bank, cursor: Tensor, rows: Tensor, labels: Tensor) -> None:
+        """Puts the finite rows into the queue, and updates the cursor and the sum, if there is one.
+
+        `rows` has the queue's type, `labels` is int64, and both are contiguous. If a label is out
+        of range, nothing changes. The cursor may hold anything, and counts modulo n.
+        """
+
+    @abstractmethod
+    def bank_mean(self, bank: Bank, matrix: Tensor) -> None:
+        """Writes the centred mean Gram matrix of as many first slots as float64 `matrix` has."""

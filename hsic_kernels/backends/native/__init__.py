@@ -1,0 +1,1 @@
+"""The back ends whose kernels are compiled from csrc during installation."""

@@ -1,0 +1,116 @@
+"""Turns problems and tensors into the numbers and addresses that the kernels in csrc take.
+
+The native kernels trust their arguments. A plan has checked the tensors of a program, and any other
+tensor's address is taken by `pointer`, which checks.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hsic_kernels.backends.base import BLOCK_STEP, Gradients
+from hsic_kernels.core import bandwidth
+from hsic_kernels.core.fixed_point import Bank
+from hsic_kernels.core.spec import GIVEN, LINEAR, Inputs, KernelSpec, Operand, Problem
+
+# The numbers are those of the enums in csrc/shared/types.h and csrc/shared/problem.h.
+KERNELS = {
+    LINEAR: (0, 0),
+    KernelSpec("distance", "gaussian"): (1, 1),
+    KernelSpec("distance", "imq"): (1, 2),
+    GIVEN: (2, 0),
+}
+STORAGE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_MODES = "paired", "class_mean", "cka", "gram", "centered_gram", "median"
+_BANDWIDTHS = "none", "number", "tensor", "per_member", "median"
+
+
+def problem_arguments(problem: Problem) -> tuple[Any, ...]:
+    """struct Problem in csrc/shared/problem.h."""
+
+    def operand(x: Operand) -> tuple[Any, ...]:
+        return (
+            *(STORAGE.index(x.dtype), *x.shape, *x.strides, *KERNELS[x.kernel]),
+            *(_BANDWIDTHS.index(x.bandwidth), x.needs_grad, x.needs_sigma_grad),
+        )
+
+    return (
+        *(_MODES.index(problem.mode), operand(problem.x), operand(problem.operands[-1])),
+        *(problem.unbiased, problem.dtype == torch.float64, problem.algorithm == "covariances"),
+        *(problem.tiles or (0, 0)),
+    )
+
+
+def input_arguments(inputs: Inputs) -> tuple[Any, ...]:
+    """Two of struct Data in csrc/shared/problem.h."""
+    x, y, sigma_x, sigma_y = inputs
+    if sigma_x is not None and type(sigma_x) is not float:
+        sigma_x = _sigma_argument(sigma_x)
+    if sigma_y is not None and type(sigma_y) is not float:
+        sigma_y = _sigma_argument(sigma_y)
+    return x.data_ptr(), sigma_x, 0 if y is None else y.data_ptr(), sigma_y
+
+
+def _sigma_argument(sigma: Any) -> Any:
+    if isinstance(sigma, bandwidth.Sample):
+        return sigma.rows.data_ptr(), sigma.slots.data_ptr()
+    return sigma.data_ptr() if isinstance(sigma, Tensor) else float(sigma)
+
+
+def gradient_arguments(gradients: Gradients) -> list[int]:
+    return [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
+
+
+def block_arguments(problem: Problem, rows: slice, cols: slice, block: Tensor) -> tuple[int, ...]:
+    """The first row and the one past the last, the same for the columns, and the block."""
+    down, across = (range(problem.n)[span] for span in (rows, cols))
+    in_order = down == across or (down.stop <= across.start and down.stop % BLOCK_STEP == 0)
+    if down.start % BLOCK_STEP or across.start % BLOCK_STEP or not in_order:
+        raise ValueError(f"{rows} and {cols} are no block on or above the diagonal")
+    address = pointer(block, problem.dtype, (len(down), len(across)), problem.device)
+    return down.start, down.stop, across.start, across.stop, address
+
+
+def bank_arguments(bank: Bank) -> tuple[int | float, ...]:
+    queue, gram_sum, (classes, n, d) = bank.queue, bank.gram_sum, bank.queue.shape
+    (digits, lowest), device = bank.format, queue.device
+    return (
+        *(pointer(queue, queue.dtype, (classes, n, d), device), STORAGE.index(queue.dtype)),
+        *(classes, n, d),
+        0 if gram_sum is None else pointer(gram_sum, torch.int64, (n, n, digits), device),
+        *(digits, lowest, *KERNELS[bank.kernel], bank.inverse),
+    )
+
+
+def enqueue_arguments(bank: Bank, cursor: Tensor, rows: Tensor, labels: Tensor) -> tuple[int, ...]:
+    (classes, _, d), count, device = bank.queue.shape, rows.shape[0], bank.queue.device
+    return (
+        pointer(cursor, torch.int64, (classes,), device),
+        pointer(rows, bank.queue.dtype, (count, d), device),
+        pointer(labels, torch.int64, (count,), device),
+        count,
+    )
+
+
+def mean_arguments(bank: Bank, matrix: Tensor) -> tuple[int, int]:
+    size = matrix.shape[0]
+    if bank.gram_sum is None or size > bank.queue.shape[1]:
+        raise ValueError(f"the bank keeps no sum of {size} slots")
+    return size, pointer(matrix, torch.float64, (size, size), bank.queue.device)
+
+
+def pointer(x: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> int:
+    """The address of a contiguous tensor."""
+    if not (x.dtype == dtype and x.shape == shape and x.device == device and x.is_contiguous()):
+        raise ValueError(
+            f"the native kernels expected a tensor of {dtype} and shape {tuple(shape)} on "
+            f"{device}, got {x.dtype}, shape {tuple(x.shape)} and strides {x.stride()} on "
+            f"{x.device}"
+        )
+    address, size = x.data_ptr(), dtype.itemsize
+    if not 0 < x.nbytes <= x.untyped_storage().nbytes() - x.storage_offset() * size:
+        raise ValueError(f"a tensor of shape {tuple(shape)} has no storage for its elements")
+    if address % size:
+        raise ValueError(f"a tensor of {dtype} starts at an unaligned address; clone it")
+    return address

@@ -1,0 +1,65 @@
+"""The median rule: sigma² is the lower median of the non-zero squared distances."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MOST_ROWS = 4096
+# Pairs this close to the median, relatively, are tied with it and share its gradient equally.
+# It is wide enough that the order of a float64 sum does not decide which pairs those are.
+TIE = 1e-12
+
+
+class Sample(NamedTuple):
+    """The rows that the rule looks at, of an input with more than MOST_ROWS."""
+
+    rows: Tensor  # (members, MOST_ROWS, d), contiguous.
+    slots: Tensor  # (members, n) int32: where each row of the input is in `rows`, or -1.
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Sample":
+        chosen = sample_indices(x)
+        slots = x.new_full(x.shape[:2], -1, dtype=torch.int32)
+        places = torch.arange(MOST_ROWS, dtype=torch.int32, device=x.device)
+        return cls(
+            _take(x, chosen).contiguous(), slots.scatter_(1, chosen, places.expand_as(chosen))
+        )
+
+
+def sample_indices(x: Tensor) -> Tensor:
+    """(members, MOST_ROWS), for (members, n, d) with more rows than that."""
+    # One row from each of MOST_ROWS equal runs. A plain stride could fall in step with the data.
+    n, run = x.shape[1], torch.arange(MOST_ROWS, device=x.device)
+    start, end = run * n // MOST_ROWS, (run + 1) * n // MOST_ROWS
+    rows = start + (run * 40503 % 65536) * (end - start) // 65536
+    # A sample of equal rows would make a rare label look like a constant.
+    differs = (x != x[:, :1]).any(-1)
+    stays = differs[:, rows].any(-1) | ~differs.any(-1)
+    last = torch.where(stays, rows[-1], differs.byte().argmax(-1))
+    return torch.cat([rows[:-1].expand(x.shape[0], -1), last[:, None]], dim=1)
+
+
+def sample(x: Tensor) -> Tensor:
+    """The rows of (members, n, d) that the rule looks at: all of them, or MOST_ROWS."""
+    return x if x.shape[1] <= MOST_ROWS else _take(x, sample_indices(x))
+
+
+def _take(x: Tensor, indices: Tensor) -> Tensor:
+    return x[torch.arange(x.shape[0], device=x.device)[:, None], indices]
+
+
+def find(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The rule in plain PyTorch, for one (n, d) member.
+
+    Returns sigma, and an (n, n) mask of the median pairs above the diagonal. Equal rows have no
+    such pair and get sigma = 1. Rows that are not finite get NaN.
+    """
+    x, n = x.detach().double(), x.shape[0]
+    distances = torch.pdist(x).square_()
+    median = distances.masked_fill_(distances == 0, torch.nan).nanmedian()
+    tied = distances.sub_(median).abs_() <= TIE * median
+    del distances
+    above = torch.ones(n, n, dtype=torch.bool, device=x.device).triu_(1)
+    sigma = torch.where(median.isnan(), 1, median.sqrt()) + (x * 0).sum()
+    return sigma, torch.zeros_like(above).masked_scatter_(above, tied)

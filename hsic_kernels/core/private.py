@@ -1,0 +1,68 @@
+"""Every use of a private name of torch or Triton, each with a way to go on without it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_intercepted() -> bool:
+    """Whether something records or transforms the operators that run, or the tensors they save.
+
+    Activation checkpointing and offloading are among the latter. Without the names that tell, the
+    answer is yes, and every call takes the registered operators.
+    """
+    try:
+        return bool(
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._autograd._top_saved_tensors_default_hooks(True)
+            or torch._C._is_tracing()
+        )
+    except (AttributeError, TypeError):
+        return True
+
+
+def in_func_transform() -> bool:
+    """Whether this runs inside torch.func's grad, vmap or the like."""
+    try:
+        return torch._C._are_functorch_transforms_active()
+    except AttributeError:
+        return False
+
+
+def write_count(x: Tensor) -> int:
+    """How often PyTorch has written to x in place. Without the counter, no write is seen."""
+    return getattr(x, "_version", 0)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails on the device, without waiting for it. Without that operator, nothing is checked."""
+    if hasattr(torch, "_assert_async"):
+        torch._assert_async(condition, message)
+
+
+def _public_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+# The handle of a GPU's current stream. The public way builds an object each time.
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _public_stream
+)
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def triton_launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, ...]], None]:
+    """Returns launch(stream, arguments) for a compiled kernel, which it loads on the current GPU.
+
+    It calls the kernel's launcher directly, as Inductor's code does. The public way takes twice as
+    long, to serve hooks for Triton's own profiler.
+    """
+    public = compiled[programs, 1, 1]
+    try:
+        run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    except AttributeError:
+        return lambda stream, arguments: public(*arguments, stream=stream)
+    return lambda stream, arguments: run(programs, 1, 1, stream, *handles, *arguments)

@@ -1,0 +1,1 @@
+"""The path of a call: from a Spec to a cached Plan, through one autograd node, to a back end."""
