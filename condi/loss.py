@@ -10,6 +10,8 @@ from torch import Tensor
 from condi.data.class_sampling import ORDERS
 from hsic_kernels import GramBank, Kernel, gather_rows
 
+_HAS_DISTRIBUTED = dist.is_available()
+
 
 class ConditionalILoss(GramBank):
     """The mean over classes c of HSIC(outlier features, queue[c]), unweighted.
@@ -86,9 +88,8 @@ class ConditionalILoss(GramBank):
         batch of one row or none gives 0.
         """
         self.check_features("outlier_features", outlier_features)
-        self.synchronize()
         q = outlier_features
-        if self.global_batch and dist.is_available() and dist.is_initialized():
+        if self.global_batch and _HAS_DISTRIBUTED and dist.is_initialized():
             q = gather_rows(q, self.process_group)
         rows, (_, size, width) = q.shape[0], self.queue.shape
         if rows < 2:
@@ -111,9 +112,9 @@ class ConditionalILoss(GramBank):
         return f"{super().extra_repr()}, classes_per_step={self.classes_per_step}"
 
     def _draw(self) -> Tensor | None:
-        total = self.queue.shape[0]
-        if self.classes_per_step is None or self.classes_per_step == total:
+        if self.classes_per_step is None or self.classes_per_step == (total := len(self.queue)):
             return None
+        self.synchronize()  # All processes then draw the same classes.
         classes = ORDERS[self.order](total, self.classes_per_step, self.draws[0], self.draws[1])
         self.draws[1] += 1
         return classes

@@ -12,11 +12,12 @@ if TYPE_CHECKING:  # A build without torch.distributed has no such class.
     from torch.distributed import ProcessGroup
 
 Group: TypeAlias = Optional["ProcessGroup"]
+_AVAILABLE = dist.is_available()
 
 
 def processes(group: Group = None) -> int:
     """How many there are in the group: 1 without torch.distributed."""
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size(group) if _AVAILABLE and dist.is_initialized() else 1
 
 
 class _Sum(torch.autograd.Function):

@@ -201,7 +201,7 @@ def test_a_back_end_for_another_device_waits_to_be_moved(monkeypatch):
 def test_steps_cost_no_rebuild_and_no_copy(kernel, rebuilds, monkeypatch):
     bank = make(KERNELS[kernel]())
     rebuilds.reset_mock()
-    monkeypatch.setattr(bank_operators, "copy", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(bank_operators, "copy_classes", mock.Mock(side_effect=AssertionError))
     for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
         with mode():
             bank.to("cpu").float().enqueue(FEATURES, LABELS)

@@ -93,17 +93,13 @@ def test_the_cache_is_bounded():
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["_len_torch_dispatch_stack", "_is_tracing", "_autograd._top_saved_tensors_default_hooks"],
+    "name", ["_dispatch_modes", "_transforms_are_active", "_saved_tensor_hooks", "_is_tracing"]
 )
 def test_without_a_private_name_calls_take_the_operators(monkeypatch, name):
     x, y = leaves()
     expected = value_and_gradients(hsic, (x, y))
-    assert not private.is_intercepted()
-    with monkeypatch.context() as patch:
-        patch.delattr(f"torch._C.{name}")
-        assert private.is_intercepted()
-    monkeypatch.setattr(private, "is_intercepted", lambda: True)
+    assert getattr(private, name) is not private._assume_so
+    monkeypatch.setattr(private, name, private._assume_so)
     assert not is_one_node(hsic(x, y))
     torch.testing.assert_close(value_and_gradients(hsic, (x, y)), expected, rtol=0, atol=0)
 

@@ -13,9 +13,10 @@ from hsic_kernels import backends
 from hsic_kernels.bank import operators
 from hsic_kernels.core import checks
 from hsic_kernels.core.fixed_point import MOST_CLASSES, Format
-from hsic_kernels.core.spec import GIVEN, Inputs, Spec, batch_shape
+from hsic_kernels.core.private import is_intercepted
+from hsic_kernels.core.spec import GIVEN, Inputs, Spec
 from hsic_kernels.distributed import Group, gather_rows, processes
-from hsic_kernels.engine.autograd import evaluate
+from hsic_kernels.engine.autograd import evaluate, is_eager
 from hsic_kernels.kernels import Kernel
 from hsic_kernels.modules import KernelModule
 
@@ -67,6 +68,7 @@ class GramBank(nn.Module):
     kernel: KernelModule
     ignore_index = -100
     _gram_sum: Tensor | None
+    _queues: operators.Queues | None  # None where the back end cannot run, as on the meta device.
     # The kernel, unless its sigma is a tensor. Calling the module is slow beside a small call.
     _plain_kernel: Kernel | None
 
@@ -113,17 +115,24 @@ class GramBank(nn.Module):
         Returns:
             A scalar, or (batch,).
         """
-        checks.check_features("q", q)
-        self._check_device("q", q)
-        rows, size = batch_shape(q)[1], self.queue.shape[1]
+        # Only what is needed in order to count its rows. The call's plan has the other checks.
+        if not (isinstance(q, Tensor) and 1 <= q.dim() <= 3 and q.device == self.queue.device):
+            checks.check_features("q", q)
+            self._check_device("q", q)
+        rows, size = q.shape[1 if q.dim() == 3 else 0], self.queue.shape[1]
         if not 2 <= rows <= size:
             checks.check_count("the number of rows of q", rows, 2, size)
         self.synchronize()
         queue, kernel = self.queue, self._plain_kernel or self.kernel()
+        queues = None if is_intercepted((queue, classes)) else self._queues
         if classes is None and self._gram_sum is not None:
-            matrix = operators.mean(queue, self._gram_sum, rows, *self._options(kernel))
+            if queues:
+                matrix = queues.mean(rows)
+            else:
+                matrix = operators.mean(queue, self._gram_sum, rows, *self._options())
             spec = Spec("paired", kernel.spec, GIVEN, False, self.backend)
-            q = q.double() if queue.dtype == torch.float64 else q
+            if queue.dtype == torch.float64 and not q.is_complex():
+                q = q.double()
             return evaluate(spec, Inputs(q, matrix, kernel.sigma, None))
         if classes is not None:
             checks.check_labels("classes", classes)
@@ -131,7 +140,7 @@ class GramBank(nn.Module):
         learns = isinstance(kernel.sigma, Tensor) and kernel.sigma.requires_grad
         # An enqueue may come before the backward pass.
         if classes is not None or (torch.is_grad_enabled() and (q.requires_grad or learns)):
-            queue = operators.copy(queue, classes)
+            queue = (operators.copy_classes if queues else operators.copy)(queue, classes)
         spec = Spec("class_mean", kernel.spec, kernel.spec, False, self.backend)
         return evaluate(spec, Inputs(q, queue, kernel.sigma, kernel.sigma))
 
@@ -150,7 +159,7 @@ class GramBank(nn.Module):
         if not self._has_fixed_kernel():
             raise RuntimeError("the mean Gram matrix takes Linear() or a number for sigma")
         gram_sum = self._new_sum() if self._gram_sum is None else self._gram_sum
-        matrix: Tensor = operators.mean(self.queue, gram_sum, rows, *self._options(self.kernel()))
+        matrix: Tensor = operators.mean(self.queue, gram_sum, rows, *self._options())
         return matrix
 
     def enqueue(self, features: Tensor, labels: Tensor) -> None:
@@ -164,6 +173,7 @@ class GramBank(nn.Module):
             labels: (rows,) integers, from 0 to num_classes - 1, or `ignore_index`. Any other is an
                 error that changes nothing.
         """
+        checks.check_tensor("features", features)
         self.check_features("features", features)
         checks.check_labels("labels", labels, features.shape[0])
         features = features.detach()
@@ -171,10 +181,11 @@ class GramBank(nn.Module):
             self.synchronize()
             features = gather_rows(features.to(self.queue.dtype), self.process_group)
             labels = gather_rows(labels.to(features.device), self.process_group)
-        operators.enqueue(
-            *(self.queue, self._gram_sum, self.cursor, features, labels, self.ignore_index),
-            *self._options(self._plain_kernel or self.kernel()),
-        )
+        arguments = self.cursor, features, labels, self.ignore_index
+        if is_eager((features, labels)) and self._queues:
+            self._queues.enqueue(*arguments)
+        else:
+            operators.enqueue(self.queue, self._gram_sum, *arguments, *self._options())
 
     def refresh(self) -> None:
         """Computes the sum afresh. Only a write that PyTorch cannot see, as through `queue.data` or
@@ -187,14 +198,23 @@ class GramBank(nn.Module):
                     self.__dict__[name] = getattr(self, name).clone()
         kernel, (classes, _, d), device = self.kernel(), self.queue.shape, self.queue.device
         self._plain_kernel = None if isinstance(kernel.sigma, Tensor) else kernel
-        self._gram_sum = None
+        self._gram_sum = self._queues = None
         wanted = self.keep_sum
         if wanted is None:
             wanted = sum_pays_off(classes, d, Format.of(kernel.spec).digits)
-        # A back end for another device waits for .to(). Apple's GPUs have no float64.
-        usable = backends.can_run(self.backend, device) and device.type not in ("meta", "mps")
-        if wanted and usable and self._has_fixed_kernel():
-            self._gram_sum = self._new_sum()
+        # A back end for another device waits for .to().
+        if device.type == "meta" or not backends.can_run(self.backend, device):
+            return
+        # Apple's GPUs have no float64.
+        gram_sum = (
+            self._new_sum()
+            if wanted and self._has_fixed_kernel() and device.type != "mps"
+            else None
+        )
+        self._gram_sum, self._queues = (
+            gram_sum,
+            operators.Queues(self.queue, gram_sum, *self._options()),
+        )
 
     def synchronize(self) -> None:
         """Gives all processes the first one's state, as DDP does for a model. The first use of a
@@ -208,13 +228,14 @@ class GramBank(nn.Module):
 
     def check_features(self, argument: str, features: Tensor) -> None:
         """Raises unless they are (rows, feature_dim), and where the queue is."""
-        checks.check_tensor(argument, features)
-        width = self.queue.shape[2]
-        if features.dim() != 2 or features.shape[1] != width:
+        _, _, width = (queue := self.queue).shape
+        if not isinstance(features, Tensor) or features.dim() != 2 or features.shape[1] != width:
+            checks.check_tensor(argument, features)
             raise ValueError(
                 f"{argument} must have shape (rows, {width}), got {tuple(features.shape)}"
             )
-        self._check_device(argument, features)
+        if features.device != queue.device:
+            self._check_device(argument, features)
 
     def extra_repr(self) -> str:
         return f"queue={tuple(self.queue.shape)}, backend={self.backend!r}"
@@ -234,11 +255,12 @@ class GramBank(nn.Module):
         kernel, n = self.kernel(), self.queue.shape[1]
         with torch.inference_mode(False):
             gram_sum = self.cursor.new_empty(n, n, Format.of(kernel.spec).digits)
-        operators.rebuild(self.queue, gram_sum, *self._options(kernel))
+        operators.Queues(self.queue, gram_sum, *self._options()).rebuild()
         return gram_sum
 
-    def _options(self, kernel: Kernel) -> tuple[Any, ...]:
+    def _options(self) -> tuple[Any, ...]:
         """The operators' last arguments: the kernel, 1 / sigma, and the back end."""
+        kernel = self._plain_kernel or self.kernel()
         sigma = kernel.sigma
         inverse = 1.0 if sigma is None or isinstance(sigma, Tensor) else 1 / float(sigma)
         return *kernel.spec, min(inverse, sys.float_info.max), self.backend
@@ -297,7 +319,7 @@ class GramBank(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # Another machine's back end may round the terms differently.
-        return self.__dict__ | {"_gram_sum": None}
+        return self.__dict__ | {"_gram_sum": None, "_queues": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

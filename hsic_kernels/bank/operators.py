@@ -1,4 +1,4 @@
-"""What a bank does with its tensors. The compiler sees each as an operator that works in place.
+"""What a bank does with its tensors, and the same as operators that the compiler keeps in place.
 
 A fixed-point sum is current while it has had as many writes as its queue, by PyTorch's count.
 `enqueue` advances both, as does a compiled graph that holds it. Any other write to the queue
@@ -20,7 +20,6 @@ from hsic_kernels.bank import labels as label_checks
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.private import write_count
 from hsic_kernels.core.spec import KernelSpec
-from hsic_kernels.engine.autograd import is_eager
 from hsic_kernels.engine.operators import opaque
 
 _KERNEL = "str metric, str function, float[] parameters, float inverse, str backend"
@@ -39,108 +38,88 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)  # The thread that held it is not there.
 
 
-def _operator(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Like engine.operators.opaque, but an eager call goes straight to the function."""
+class Queues:
+    """A bank's tensors and kernel, with the back end that serves them."""
 
-    def define(function: Callable[..., Any]) -> Callable[..., Any]:
-        operator = opaque(schema)(function)
+    def __init__(self, queue: Tensor, gram_sum: Tensor | None, *options: Any) -> None:
+        metric, function, parameters, inverse, backend = options
+        kernel = KernelSpec(metric, function, tuple(parameters))
+        self._bank = Bank(queue, gram_sum, kernel, inverse)
+        self._backend = backends.BACKENDS[backends.choose(backend, queue.device, kernel)]
 
-        def call(*arguments: Any) -> Any:
-            if is_eager(arguments[:5]) and not arguments[0].is_meta:
-                return function(True, *arguments)
-            return operator(*arguments)
+    def rebuild(self) -> None:
+        with _lock:
+            self._update(0, self._backend.bank_rebuild)
 
-        return call
+    def enqueue(self, cursor: Tensor, rows: Tensor, labels: Tensor, ignore_index: int) -> None:
+        queue = self._bank.queue
+        if not rows.shape[0]:
+            return
+        # Always a copy: the rows may be a part of the queue.
+        rows = base.allocate(queue, rows.shape, queue.dtype).copy_(rows)
+        labels = label_checks.screen(rows, labels.long(), queue.shape[0], ignore_index)
+        with _lock:
+            missed = self._missed_writes()
+            increment_version([queue, cursor])
+            self._update(missed, self._backend.bank_enqueue, cursor, rows, labels)
 
-    return define
+    def mean(self, size: int) -> Tensor:
+        """The centred mean over classes of the Gram matrices of the first `size` slots."""
+        matrix = base.allocate(self._bank.queue, (size, size), torch.float64)
+        with _lock:
+            if self._missed_writes():
+                self.rebuild()
+            self._backend.bank_mean(self._bank, matrix)
+        return matrix
 
+    def _missed_writes(self) -> int:
+        queue, gram_sum, _, _ = self._bank
+        return 0 if gram_sum is None else write_count(queue) - write_count(gram_sum)
 
-def _open(queue: Tensor, gram_sum: Tensor | None, options: Any) -> tuple[Bank, base.Backend]:
-    metric, function, parameters, inverse, backend = options
-    kernel = KernelSpec(metric, function, tuple(parameters))
-    name = backends.choose(backend, queue.device, kernel)
-    return Bank(queue, gram_sum, kernel, inverse), backends.BACKENDS[name]
-
-
-def _missed_writes(bank: Bank) -> int:
-    return 0 if bank.gram_sum is None else write_count(bank.queue) - write_count(bank.gram_sum)
-
-
-def _set_missed_writes(bank: Bank, count: int) -> None:
-    if bank.gram_sum is not None and (excess := _missed_writes(bank) - count):
-        increment_version([bank.gram_sum if excess > 0 else bank.queue] * abs(excess))
-
-
-def rebuild(queue: Tensor, gram_sum: Tensor, *options: Any) -> None:
-    bank, backend = _open(queue, gram_sum, options)
-    with _lock:
+    def _update(self, missed: int, function: Callable[..., None], *arguments: Tensor) -> None:
+        """Calls a function of the back end, after which the sum has `missed` so many writes."""
+        queue, gram_sum, _, _ = self._bank
         try:
-            backend.bank_rebuild(bank)
-        except BaseException:  # Such as Ctrl-C. The sum is then half made.
-            _set_missed_writes(bank, 1)
-            raise
-        _set_missed_writes(bank, 0)
-
-
-@_operator(
-    "bank_enqueue(Tensor(a!) queue, Tensor(b!)? gram_sum, Tensor(c!) cursor, Tensor rows, "
-    f"Tensor labels, int ignore_index, {_KERNEL}) -> ()"
-)
-def enqueue(
-    real: bool,
-    queue: Tensor,
-    gram_sum: Tensor | None,
-    cursor: Tensor,
-    rows: Tensor,
-    labels: Tensor,
-    ignore_index: int,
-    *options: Any,
-) -> None:
-    if not real or not rows.shape[0]:
-        return
-    bank, backend = _open(queue, gram_sum, options)
-    # Always a copy: the rows may be a part of the queue.
-    rows = base.allocate(queue, rows.shape, queue.dtype).copy_(rows)
-    labels = label_checks.screen(rows, labels.long(), queue.shape[0], ignore_index)
-    with _lock:
-        missed = _missed_writes(bank)
-        try:
-            backend.bank_enqueue(bank, cursor, rows, labels)
-        except BaseException:  # Such as Ctrl-C. The sum is then half updated.
+            function(self._bank, *arguments)
+        except BaseException:  # Ctrl-C, for one, leaves the sum half made.
             missed = 1
             raise
         finally:
-            increment_version([queue, cursor])
-            _set_missed_writes(bank, missed)
+            if gram_sum is not None and (excess := self._missed_writes() - missed):
+                increment_version([gram_sum if excess > 0 else queue] * abs(excess))
 
 
-@_operator(f"bank_mean(Tensor queue, Tensor gram_sum, SymInt size, {_KERNEL}) -> Tensor")
-def mean(real: bool, queue: Tensor, gram_sum: Tensor, size: int, *options: Any) -> Tensor:
-    """The centred mean over classes of the Gram matrices of the first `size` slots.
-
-    It is a function of the queue alone. The sum is its cache, which it renews if it must.
-    """
-    matrix = base.allocate(queue, (size, size), torch.float64)
-    if real:
-        bank, backend = _open(queue, gram_sum, options)
-        with _lock:
-            if _missed_writes(bank):
-                rebuild(queue, gram_sum, *options)
-            backend.bank_mean(bank, matrix)
-    return matrix
-
-
-@_operator("bank_copy(Tensor queue, Tensor? classes) -> Tensor")
-def _copy(real: bool, queue: Tensor, classes: Tensor | None) -> Tensor:
+def copy_classes(queue: Tensor, classes: Tensor | None) -> Tensor:
+    """Some classes or all, as they are between two enqueues."""
     with _lock:
         if classes is None:
             return queue.clone(memory_format=torch.contiguous_format)
-        if real and classes.is_cpu:
+        if classes.is_cpu:
             label_checks.check_now("classes", classes, queue.shape[0])
         return queue.index_select(0, classes.to(queue.device, torch.int64))
 
 
-def copy(queue: Tensor, classes: Tensor | None) -> Tensor:
-    """Some classes or all. The compiler would drop a plain copy, or put it off until too late."""
-    copied: Tensor = _copy(queue, classes)
-    return copied
+@opaque(
+    "bank_enqueue(Tensor(a!) queue, Tensor(b!)? gram_sum, Tensor(c!) cursor, Tensor rows, "
+    f"Tensor labels, int ignore_index, {_KERNEL}) -> ()"
+)
+def enqueue(real: bool, queue: Tensor, gram_sum: Tensor | None, *rest: Any) -> None:
+    if real:
+        Queues(queue, gram_sum, *rest[4:]).enqueue(*rest[:4])
+
+
+@opaque(f"bank_mean(Tensor queue, Tensor gram_sum, SymInt size, {_KERNEL}) -> Tensor")
+def mean(real: bool, queue: Tensor, gram_sum: Tensor, size: int, *options: Any) -> Tensor:
+    """It is a function of the queue alone. The sum is its cache, which it renews if it must."""
+    if real:
+        return Queues(queue, gram_sum, *options).mean(size)
+    return base.allocate(queue, (size, size), torch.float64)
+
+
+@opaque("bank_copy(Tensor queue, Tensor? classes) -> Tensor")
+def copy(real: bool, queue: Tensor, classes: Tensor | None) -> Tensor:
+    """The compiler would drop a plain copy, or put it off until the queue has changed."""
+    if real:
+        return copy_classes(queue, classes)
+    count = (queue if classes is None else classes).shape[0]
+    return base.allocate(queue, (count, *queue.shape[1:]), queue.dtype)

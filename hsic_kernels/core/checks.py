@@ -14,7 +14,7 @@ from hsic_kernels.kernels import Kernel, check_bandwidth
 def check_tensor(argument: str, x: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{argument} must be a torch.Tensor, got {type(x).__name__}")
-    if x.is_complex() or x.is_quantized:
+    if x.dtype.is_complex or x.is_quantized:
         raise TypeError(f"{argument} must hold real numbers, got {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
         layout = "a nested one" if x.is_nested else x.layout
@@ -129,7 +129,7 @@ def check_call(spec: Spec, inputs: Inputs) -> None:
     """All that can be checked without reading the data."""
     x, y, sigma_x, sigma_y = inputs
     class_mean = spec.mode == "class_mean"
-    name_x, name_y = ("q", "bank") if class_mean else ("x", "y")
+    name_x, name_y = ("q", "bank") if class_mean or spec.kernel_y == GIVEN else ("x", "y")
     check_features(name_x, x)
     members_x = batch_shape(x)[0]
     check_sigma("kernel", sigma_x, 1 if class_mean else members_x)

@@ -32,14 +32,18 @@ class Format(NamedTuple):
 
     @classmethod
     def of(cls, kernel: KernelSpec) -> "Format":
-        # The first holds any squared distance of float32 rows. The second holds MOST_CLASSES terms
-        # of 1, in steps that are below float32's range.
-        return cls(14, -300) if kernel == LINEAR else cls(4, -147)
+        return _FOR_DISTANCES if kernel == LINEAR else _FOR_FRACTIONS
 
     @property
     def ceiling(self) -> float:
         """In units of the least digit."""
         return 2.0 ** (DIGIT_BITS * self.digits)
+
+
+_FOR_DISTANCES = Format(14, -300)  # It holds any squared distance of float32 rows.
+_FOR_FRACTIONS = Format(
+    4, -147
+)  # It holds MOST_CLASSES terms of 1, in steps below float32's range.
 
 
 class Bank(NamedTuple):

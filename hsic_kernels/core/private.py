@@ -5,31 +5,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
 
-def is_intercepted() -> bool:
+def _assume_so(*_: Any) -> bool:
+    return True
+
+
+_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", _assume_so)
+_transforms_are_active = getattr(torch._C, "_are_functorch_transforms_active", _assume_so)
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", _assume_so)
+_is_tracing = getattr(torch._C, "_is_tracing", _assume_so)
+
+
+def is_intercepted(arguments: tuple[Any, ...]) -> bool:
     """Whether something records or transforms the operators that run, or the tensors they save.
 
     Activation checkpointing and offloading are among the latter. Without the names that tell, the
     answer is yes, and every call takes the registered operators.
     """
-    try:
-        return bool(
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._autograd._top_saved_tensors_default_hooks(True)
-            or torch._C._is_tracing()
-        )
-    except (AttributeError, TypeError):
-        return True
+    return bool(
+        is_compiling()
+        or has_torch_function(arguments)
+        or _dispatch_modes()
+        or _transforms_are_active()
+        or _saved_tensor_hooks(True)
+        or _is_tracing()
+    )
 
 
 def in_func_transform() -> bool:
     """Whether this runs inside torch.func's grad, vmap or the like."""
-    try:
-        return torch._C._are_functorch_transforms_active()
-    except AttributeError:
-        return False
+    return _transforms_are_active is not _assume_so and bool(_transforms_are_active())
 
 
 def write_count(x: Tensor) -> int:
@@ -52,6 +60,11 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", _public_stream
 )
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def skip_check_of_globals(kernel: Any) -> None:
+    """Triton would check on each look-up of a compiled kernel that no global has changed since."""
+    kernel.used_global_vals = {}
 
 
 def triton_launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, ...]], None]:

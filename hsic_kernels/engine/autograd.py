@@ -3,32 +3,31 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
-from torch.overrides import has_torch_function
+from torch import Tensor, is_grad_enabled
 
 from hsic_kernels import backends
 from hsic_kernels.core import checks, private
+from hsic_kernels.core.private import is_intercepted
 from hsic_kernels.core.spec import NO_GRADIENTS, Inputs, Needs, Spec
 from hsic_kernels.engine import batches, operators
-from hsic_kernels.engine.plan import CACHE, Plan, plan_for, signatures
+from hsic_kernels.engine.plan import CACHE, Plan, key_of, remember
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 
 
 def evaluate(spec: Spec, inputs: Inputs) -> Tensor:
     """The differentiable result of a call. Bad arguments raise an error that names them."""
-    if eager := is_eager(inputs):
+    if eager := not is_intercepted(inputs):
         try:
-            plan = CACHE.get((spec, signatures(inputs), needs_of(inputs)))
+            plan = CACHE.get(key_of(spec, inputs, is_grad_enabled()))
         except (RuntimeError, TypeError):  # A sparse tensor has no strides, and a list no hash.
             plan, eager = None, False
         if plan is not None:
-            output: Tensor = Node.apply(plan, *inputs)
+            output: Tensor = Node.apply((plan, inputs), *inputs)
             return output
     checks.check_call(spec, inputs)
     backends.check_name(spec.backend)
-    if eager and not inputs.x.is_meta:
+    if eager and _are_plain(inputs):
         return batches.evaluate(_run, spec, inputs, needs_of(inputs))
     # Inside vmap, a tensor does not show whether one outside of it needs a gradient.
     needs = (True,) * 4 if private.in_func_transform() else needs_of(inputs)
@@ -37,16 +36,19 @@ def evaluate(spec: Spec, inputs: Inputs) -> Tensor:
 
 def is_eager(arguments: tuple[Any, ...]) -> bool:
     """Whether the tensors are plain ones, and nothing needs to see the call as an operator."""
-    if is_compiling() or has_torch_function(arguments) or private.is_intercepted():
-        return False
+    return not is_intercepted(arguments) and _are_plain(arguments)
+
+
+def _are_plain(arguments: tuple[Any, ...]) -> bool:
+    """Whether each tensor has data of its own, and no subclass has a say in its operators."""
     for argument in arguments:
-        if type(argument) not in _PLAIN and isinstance(argument, Tensor):
+        if argument.is_meta if type(argument) in _PLAIN else isinstance(argument, Tensor):
             return False
     return True
 
 
 def needs_of(inputs: Inputs) -> Needs:
-    if not torch.is_grad_enabled():
+    if not is_grad_enabled():
         return NO_GRADIENTS
     x, y, sigma_x, sigma_y = inputs
     return (
@@ -58,37 +60,47 @@ def needs_of(inputs: Inputs) -> Needs:
 
 
 def _run(spec: Spec, inputs: Inputs) -> Tensor:
-    output: Tensor = Node.apply(plan_for(spec, inputs, needs_of(inputs)), *inputs)
+    key = key_of(spec, inputs, is_grad_enabled())
+    plan = CACHE.get(key) or remember(key, Plan(spec, inputs, needs_of(inputs)))
+    output: Tensor = Node.apply((plan, inputs), *inputs)
     return output
 
 
+def _identity(x: Tensor, y: Tensor | None) -> tuple[Any, ...]:
+    if y is None:
+        return x.data_ptr(), x.shape, x.dtype
+    return x.data_ptr(), x.shape, x.dtype, y.data_ptr(), y.shape, y.dtype
+
+
 class Node(torch.autograd.Function):
+    """After the plan and its inputs come the inputs again, one by one, for autograd to find."""
+
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *arguments: Any) -> Tensor:
-        inputs = Inputs(*arguments)
-        x, y, sigma_x, sigma_y = inputs
+    def forward(ctx: Any, call: tuple[Plan, Inputs], x: Tensor, y: Any, *sigmas: Any) -> Tensor:
+        plan, inputs = call
         if plan.has_tensor_sigma:
-            checks.check_sigma_values(sigma_x, sigma_y)
-            ctx.save_for_backward(x, y, *(t if isinstance(t, Tensor) else None for t in inputs[2:]))
+            checks.check_sigma_values(*sigmas)
+            ctx.save_for_backward(x, y, *(t for t in sigmas if isinstance(t, Tensor)))
         else:
             ctx.save_for_backward(x, y)
         workspace = plan.program.new_workspace(x)
-        ctx.state = plan, sigma_x, sigma_y, [workspace]
+        ctx.state = plan, sigmas, _identity(x, y), [workspace]
         return plan.forward(inputs, workspace)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        plan, sigma_x, sigma_y, workspaces = ctx.state
-        saved = ctx.saved_tensors
-        inputs = Inputs(saved[0], saved[1], sigma_x, sigma_y)
+        plan, sigmas, identity, workspaces = ctx.state
+        x, y = ctx.saved_tensors[:2]
+        inputs = Inputs(x, y, *sigmas)
         # The workspace goes with the first pass, as saved tensors do. A second one starts afresh.
         workspace = workspaces.pop() if workspaces else None
         if (
             workspace is None
-            or torch.is_grad_enabled()
-            or not is_eager((grad_output,))
+            or is_grad_enabled()
+            or type(grad_output) is not Tensor
+            or is_intercepted((grad_output,))
             # A hook on this very node, or a write to `.data`, can swap what was saved.
-            or signatures(inputs) != plan.signatures
+            or _identity(x, y) != identity
         ):
             return None, *operators.gradients(plan.spec, inputs, plan.needs, grad_output)
         return None, *plan.backward(inputs, workspace, grad_output)

@@ -133,6 +133,12 @@ def backward(
     if not real:
         return [base.allocate(t, t.shape, t.dtype) for t in wanted]
     plan = plan_for(spec, inputs, tuple(needs))
+    if (grad_output.shape, grad_output.dtype, grad_output.device) != (
+        plan.shape,
+        plan.dtype,
+        inputs.x.device,
+    ):
+        raise ValueError(f"grad_output must have the output's shape {plan.shape}, type and device")
     if kept is not None and _fits(plan, kept):
         # A hook on saved tensors may have moved the bytes.
         workspace = kept if kept.is_contiguous() and kept.data_ptr() % 16 == 0 else kept.clone()

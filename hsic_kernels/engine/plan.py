@@ -39,25 +39,32 @@ _WIDE_INTEGERS = torch.int32, torch.int64, torch.uint32, torch.uint64  # float32
 
 
 def signature(x: Any) -> Any:
-    """All that a plan assumes of a tensor. Of a number or None, it assumes only the type."""
-    if not isinstance(x, Tensor):
-        return type(x)
-    return x.shape, x.stride(), x.dtype, x.device, x.is_neg(), x.data_ptr() % x.itemsize
+    """All that a plan assumes of a tensor. Of anything else, it assumes only the type."""
+    kind = type(x)
+    if kind is not Tensor and not isinstance(x, Tensor):
+        return kind
+    misaligned = x.data_ptr() % x.itemsize
+    return kind, x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), misaligned
 
 
-def signatures(inputs: Inputs) -> Hashable:
+def key_of(spec: Spec, inputs: Inputs, gradients: Needs | bool) -> Hashable:
+    """An eager call has only to say whether gradients are on: its tensors tell which it needs."""
     x, y, sigma_x, sigma_y = inputs
-    return signature(x), signature(y), signature(sigma_x), signature(sigma_y)
+    if sigma_y is sigma_x:  # As with one kernel for both inputs.
+        return spec, signature(x), signature(y), signature(sigma_x), gradients
+    return spec, signature(x), signature(y), signature(sigma_x), signature(sigma_y), gradients
+
+
+def remember(key: Hashable, plan: "Plan") -> "Plan":
+    if len(CACHE) >= MOST_PLANS:
+        CACHE.clear()  # Plans are cheap to build, so no order of use is kept.
+    CACHE[key] = plan
+    return plan
 
 
 def plan_for(spec: Spec, inputs: Inputs, needs: Needs) -> "Plan":
-    key = spec, signatures(inputs), needs
-    if (plan := CACHE.get(key)) is None:
-        plan = Plan(spec, inputs, needs)
-        if len(CACHE) >= MOST_PLANS:
-            CACHE.clear()  # Plans are cheap to build, so no order of use is kept.
-        CACHE[key] = plan
-    return plan
+    key = key_of(spec, inputs, needs)
+    return CACHE.get(key) or remember(key, Plan(spec, inputs, needs))
 
 
 def describe(
@@ -112,16 +119,27 @@ class Plan:
             raise ValueError(f"{tiles} is no range of the tiles of HSIC")
         if by_tiles or tiles:
             problem = problem._replace(algorithm="tiles", tiles=tiles)
-        self.spec, self.needs, self.signatures = spec, needs, signatures(inputs)
+        self.spec, self.needs = spec, needs
         self.problem, self.program = problem, self.backend.compile(problem)
         (x, y, *sigmas), operands = inputs, problem.operands
-        self._extents = [_extent(t) for t in (x, y) if t is not None]
+        # For x and y: the bytes from its first element to the end of its last, and of one element.
+        self._extents = [(i, _extent(t), t.itemsize) for i, t in enumerate((x, y)) if t is not None]
         self.shape = result_shape(spec.mode, x, y)
         self.dtype = torch.float64 if spec.mode == "median" else problem.dtype
-        self._output = self.shape, self.dtype
+        self._output_shape, self._output_dtype = self.shape, self.dtype
         if tiles:
-            self._output = (problem.outputs, Sums.width(problem.n)), torch.float64
-        self._grad_dtypes = [self.program.grad_dtype(operand) for operand in operands]
+            self._output_shape, self._output_dtype = (
+                (problem.outputs, Sums.width(problem.n)),
+                torch.float64,
+            )
+        self._gradients = [
+            (side, tuple(inputs[side].shape), self.program.grad_dtype(operand))
+            for side, operand in enumerate(operands)
+            if operand.needs_grad
+        ]
+        self._sigma_gradients = [
+            (2 + i, o.members) for i, o in enumerate(operands) if o.needs_sigma_grad
+        ]
         self.has_tensor_sigma = any(isinstance(sigma, Tensor) for sigma in sigmas)
         self._converts = (
             self.has_tensor_sigma
@@ -130,45 +148,38 @@ class Plan:
         )
 
     def forward(self, inputs: Inputs, workspace: Workspace) -> Tensor:
-        output = base.allocate(inputs[0], *self._output)
+        output = base.allocate(inputs[0], self._output_shape, self._output_dtype)
         self.program.forward(self.prepare(inputs), output, workspace)
         return output
 
     def backward(
         self, inputs: Inputs, workspace: Workspace, grad_output: Tensor
     ) -> list[Tensor | None]:
-        """Returns the gradients of the four inputs, with None for those that are not needed."""
-        x, y, _, _ = inputs
-        needs_x, needs_y, needs_sigma_x, needs_sigma_y = self.needs
-        if grad_output.shape != self.shape or grad_output.device != self.problem.device:
-            raise ValueError(f"grad_output must have shape {self.shape}, and be on {x.device}")
-        if grad_output.dtype != self.dtype or not _is_plain(grad_output):
+        """Returns the gradients of the four inputs, with None for those that are not needed.
+
+        `grad_output` must have the output's shape, type and device, as autograd sees to.
+        """
+        x: Tensor = inputs[0]
+        if not _is_plain(grad_output):
             grad_output = base.allocate(x, self.shape, self.dtype).copy_(grad_output)
-        gradients: list[Tensor | None] = [None] * 4
-        if needs_x:
-            gradients[0] = base.allocate(x, x.shape, self._grad_dtypes[0])
-        if needs_y and y is not None:
-            gradients[1] = base.allocate(y, y.shape, self._grad_dtypes[1])
-        if not (needs_sigma_x or needs_sigma_y):
-            self.program.backward(self.prepare(inputs), workspace, grad_output, gradients)
-            return gradients
-        members = {2 + side: x.members for side, x in enumerate(self.problem.operands)}
-        totals = {
-            i: base.allocate(x, (members[i],), torch.float64) for i in (2, 3) if self.needs[i]
-        }
-        gradients[2:] = totals.get(2), totals.get(3)
+        gradients: list[Any] = [None] * 4
+        for side, shape, dtype in self._gradients:
+            gradients[side] = base.allocate(x, shape, dtype)
+        for place, members in self._sigma_gradients:
+            gradients[place] = base.allocate(x, (members,), torch.float64)
         self.program.backward(self.prepare(inputs), workspace, grad_output, gradients)
-        for i, total in totals.items():
-            sigma = inputs[i]
-            total = total if sigma.numel() == members[i] else total.sum()
-            gradients[i] = total.view(sigma.shape).to(sigma.device)
+        for place, members in self._sigma_gradients:
+            sigma, total = inputs[place], gradients[place]
+            total = total if sigma.numel() == members else total.sum()
+            gradients[place] = total.view(sigma.shape).to(sigma.device)
         return gradients
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """The inputs as the back end takes them. Usually they are the same."""
-        for x, extent in zip(inputs, self._extents):  # noqa: B905
+        for side, extent, itemsize in self._extents:
+            x = inputs[side]
             # Sharded training frees a tensor's storage and leaves its shape.
-            if x.untyped_storage().nbytes() < extent + x.storage_offset() * x.itemsize:
+            if x.untyped_storage().nbytes() < extent + x.storage_offset() * itemsize:
                 raise ValueError(
                     f"a tensor of shape {tuple(x.shape)} has no storage for its elements"
                 )
@@ -180,7 +191,8 @@ class Plan:
             if dtype := self._copies[side]:
                 x = prepared[side] = _copy(x, dtype)
             if isinstance(sigma, Tensor):
-                flat = base.allocate(x, (sigma.numel(),), torch.float64)
+                count = operand.members if operand.bandwidth == "per_member" else 1
+                flat = base.allocate(x, (count,), torch.float64)
                 prepared[2 + side] = flat.copy_(sigma if sigma.dim() < 2 else sigma.flatten())
             elif operand.bandwidth == "median" and operand.n > bandwidth.MOST_ROWS:
                 prepared[2 + side] = bandwidth.Sample.of(as_batch(x))
@@ -194,9 +206,9 @@ def _float_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def _is_plain(x: Tensor) -> bool:
-    """Whether its numbers lie in order, as they are, at an address that fits their type."""
+    """Whether its numbers lie in order, as they are, from an address that new memory could have."""
     address = x.data_ptr()
-    return x.is_contiguous() and not x.is_neg() and address != 0 and address % x.itemsize == 0
+    return x.is_contiguous() and not x.is_neg() and address != 0 and address % 16 == 0
 
 
 def _is_repeated(x: Tensor) -> bool:

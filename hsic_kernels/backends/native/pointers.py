@@ -59,7 +59,10 @@ def _sigma_argument(sigma: Any) -> Any:
 
 
 def gradient_arguments(gradients: Gradients) -> list[int]:
-    return [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
+    addresses = []
+    for gradient in gradients:  # Before Python 3.12, a comprehension is a call of its own.
+        addresses.append(0 if gradient is None else gradient.data_ptr())
+    return addresses
 
 
 def block_arguments(problem: Problem, rows: slice, cols: slice, block: Tensor) -> tuple[int, ...]:
@@ -73,14 +76,17 @@ def block_arguments(problem: Problem, rows: slice, cols: slice, block: Tensor) -
 
 
 def bank_arguments(bank: Bank) -> tuple[int | float, ...]:
-    queue, gram_sum, (classes, n, d) = bank.queue, bank.gram_sum, bank.queue.shape
-    (digits, lowest), device = bank.format, queue.device
-    return (
-        *(pointer(queue, queue.dtype, (classes, n, d), device), STORAGE.index(queue.dtype)),
-        *(classes, n, d),
-        0 if gram_sum is None else pointer(gram_sum, torch.int64, (n, n, digits), device),
-        *(digits, lowest, *KERNELS[bank.kernel], bank.inverse),
+    queue, gram_sum, kernel, inverse = bank
+    classes, n, d = shape = queue.shape
+    (digits, lowest), (metric, function), dtype, device = (
+        bank.format,
+        KERNELS[kernel],
+        queue.dtype,
+        queue.device,
     )
+    queue_at, storage = pointer(queue, dtype, shape, device), STORAGE.index(dtype)
+    sum_at = 0 if gram_sum is None else pointer(gram_sum, torch.int64, (n, n, digits), device)
+    return queue_at, storage, classes, n, d, sum_at, digits, lowest, metric, function, inverse
 
 
 def enqueue_arguments(bank: Bank, cursor: Tensor, rows: Tensor, labels: Tensor) -> tuple[int, ...]:
@@ -94,10 +100,11 @@ def enqueue_arguments(bank: Bank, cursor: Tensor, rows: Tensor, labels: Tensor) 
 
 
 def mean_arguments(bank: Bank, matrix: Tensor) -> tuple[int, int]:
+    """The matrix is new, so its address needs no check."""
     size = matrix.shape[0]
-    if bank.gram_sum is None or size > bank.queue.shape[1]:
+    if bank.gram_sum is None or not 0 < size <= bank.queue.shape[1]:
         raise ValueError(f"the bank keeps no sum of {size} slots")
-    return size, pointer(matrix, torch.float64, (size, size), bank.queue.device)
+    return size, matrix.data_ptr()
 
 
 def pointer(x: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> int:

@@ -66,11 +66,11 @@ def backward(to: Recording, context: Context) -> None:
     problem = context.problem
     members, n, _ = problem.x.shape
     if problem.mode == "median":
-        to_sigmas = Argument(OUTPUT, torch.float64, aligned=False)
+        to_sigmas = Argument(OUTPUT, torch.float64)
         return gradients.through_sigma(to, context, context.sides[0], to_sigmas, 1, None)
     (side,), matrices = (
         context.pack(to, context.sides),
-        Argument(OUTPUT, problem.dtype, aligned=False),
+        Argument(OUTPUT, problem.dtype),
     )
     centred = problem.mode == "centered_gram"
     offsets, one = _offsets(to, matrices if centred else None, members, n, context.settings)

@@ -103,7 +103,7 @@ def backward(to: Recording, context: Context) -> None:
     ]
     for side in context.pack(to, stale) if stale else ():
         sides[side.number] = side
-    grad_output: Pointer = Argument(OUTPUT, problem.dtype, aligned=False)
+    grad_output: Pointer = Argument(OUTPUT, problem.dtype)
     if cka:
         by_term, tiling = to.scratch.take(torch.float64, outputs * 3), context.settings.collect
         to.launch(finish.weigh_terms, outputs, tiling, grad_output, context.summary.terms, by_term)

@@ -110,6 +110,7 @@ class Replay:
                 continue
             examples = substitute(arguments, _example)
             compiled = run(kernel, programs, tiling, *examples, warmup=True)
+            private.skip_check_of_globals(kernel)
             where = place((*arguments, _options(tiling)[0]))[1]
             steps.append((private.triton_launcher(compiled, programs), where))
         starts = 0, len(constants), len(constants) + len(pointers)
