@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 REPORT = re.compile(
-    r"entry function '\w*?3runINS\d*_\d+([A-Z][a-z]+)(?:I(\w)E)?\w*' for '(\w+)'"
+    r"entry function '\w*?3runINS\d*_\d+((?:(?!I[fd]E)[A-Z][a-z]+)+)(?:I(\w)E)?\w*' for '(\w+)'"
     r".*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
@@ -44,9 +44,9 @@ def main():
         if int(stack) or int(spilled):
             failures.append(f"{name} on {architecture}: {stack} bytes of stack, {spilled} spilled")
     columns = sorted({row[2] for row in found}, key=lambda name: int(name[3:]))
-    print(f"{'Registers':16}", *(f"{name:>6}" for name in columns))
+    print(f"{'Registers':20}", *(f"{name:>6}" for name in columns))
     for name, counts in sorted(registers.items()):
-        print(f"{name:16}", *(f"{counts[column]:>6}" for column in columns))
+        print(f"{name:20}", *(f"{counts[column]:>6}" for column in columns))
     print(*failures or ["Nothing spills."], sep="\n")
     return bool(failures)
 

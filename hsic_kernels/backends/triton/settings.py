@@ -70,7 +70,7 @@ _SINGLE, _SPLIT = Tiling(64, 64, 1, depth=64), Tiling(64, 64, 2)
 def _ampere(processors: int) -> tuple[Settings, Settings]:
     single = partial(Products, _SINGLE, _SINGLE)
     split = partial(Products, _SPLIT, Tiling(32, 32, 2))
-    small = single(Tiling(64, 32, 1, chunk=32)), split(Tiling(64, 32, 2, chunk=32, stages=2))
+    small = single(Tiling(64, 32, 1, chunk=32)), split(Tiling(64, 32, 2, chunk=32))
     large = (
         single(Tiling(128, 64, 1, chunk=32, warps=8)),
         split(Tiling(128, 64, 2, chunk=32, warps=8)),
