@@ -30,8 +30,8 @@ def _gram(x: Tensor, kernel: Kernel) -> Tensor:
         distances = _distances(x)
         sample = distances if x.shape[1] <= bandwidth.MOST_ROWS else _distances(bandwidth.sample(x))
         if isinstance(kernel, IMQ):
-            return (1 + distances / _bandwidth.sample)).rsqrt()
-        return (distances * (-0.5 / _bandwidth.sample))).exp()
+            return (1 + distances / _median(sample)).rsqrt()
+        return (distances * (-0.5 / _median(sample))).exp()
     if isinstance(kernel, IMQ):
         return _distances(x, kernel.sigma**-2, 1).rsqrt()
     return _distances(x, -0.5 / kernel.sigma**2).exp()

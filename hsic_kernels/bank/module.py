@@ -24,13 +24,13 @@ from hsic_kernels.modules import KernelModule
 _STATE = "queue", "cursor"
 
 
-def sum_pays_off(classes: int, d: int, digits: int) -> bool:
+def sum_pays_off(classes: int, d: int) -> bool:
     """Whether a step with the kept sum costs less than one that computes every class.
 
-    It assumes that a step enqueues half as many rows as a queue holds. The costs are for each pair
-    of slots, in the time of one column of one class, as benchmarks/test_bank_choice.py measures.
+    The sum costs as much as 8 classes, and a part for each pair of slots that does not grow with d.
+    That is fitted to benchmarks/test_bank_choice.py, whose steps enqueue half a queue's rows.
     """
-    return classes * (d + 64) > 16 * (d + 64) + 300 * digits
+    return classes > 8 + 3600 / (d + 64)
 
 
 class GramBank(nn.Module):
@@ -201,7 +201,7 @@ class GramBank(nn.Module):
         self._gram_sum = self._queues = None
         wanted = self.keep_sum
         if wanted is None:
-            wanted = sum_pays_off(classes, d, Format.of(kernel.spec).digits)
+            wanted = sum_pays_off(classes, d)
         # A back end for another device waits for .to().
         if device.type == "meta" or not backends.can_run(self.backend, device):
             return
