@@ -51,5 +51,5 @@ def test_a_step(
         f"{way} {timing.ratio(s, base):.2f}" for way, s in zip(WAYS, seconds, strict=True)
     )
     report(
-        f"{classes, n, d} {kernel}: conditional_hsic {1e3 * median(base):.2f} ms; times that, {ratios}"
+        f"{classes, n, d} {kernel}: conditional_hsic {1e3 * median(base):.2f} ms; {ratios}"
     )

@@ -38,7 +38,7 @@ def hsic(
         >>> loss = hsic(x, x.square())
         >>> loss.backward()
         >>> round(loss.item(), 3), x.grad.shape
-        (0.041, torch.Size([100]))
+        (0.032, torch.Size([100]))
     """
     return _of_pair("paired", x, y, kernel, kernel_y, unbiased, backend)
 

@@ -1,6 +1,7 @@
 """The baselines are the same function as ours, and `python -m benchmarks` runs."""
 
 import json
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -78,3 +79,36 @@ def test_targets_are_judged_and_growth_is_drawn(tmp_path):
         assert verdict in text
     plots.draw(results, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["growth.png"]
+
+
+def test_the_overhead_benchmark(tmp_path):
+    run_python(
+        "-m",
+        "benchmarks.overhead",
+        "--rounds",
+        "1",
+        "--out",
+        tmp_path / "cpp.json",
+        cwd=Path(__file__).parents[1],
+    )
+    calls = json.loads((tmp_path / "cpp.json").read_bytes())["calls"]
+    assert len(calls) == 14
+    assert all(call["ratio"] > 0 for call in calls.values())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="builds the stub with gcc")
+@pytest.mark.parametrize(("backend", "launches"), [("cuda", 10), ("triton", 6)])
+def test_the_stub_driver_takes_the_launches(tmp_path, backend, launches):
+    if backend == "triton" and not find_spec("triton"):
+        pytest.skip("needs Triton")
+    script = f"""
+import pathlib, torch
+from benchmarks import overhead, stub_driver
+counter = stub_driver.install("{backend}", pathlib.Path("{tmp_path}"))
+x, y, kernel = *torch.randn(2, 8, 4), overhead.Gaussian(1.0)
+step = overhead.step(overhead.hsic, x, y, kernel, backend="{backend}")
+counter.value = 0
+step(), step()
+print(counter.value)
+"""
+    assert int(run_python("-c", script, cwd=Path(__file__).parents[1]).stdout) == 2 * launches

@@ -1,5 +1,9 @@
 """The self-check, a missing native library, memory, and the examples in the documentation."""
 
+import copy
+import doctest
+import importlib
+import pkgutil
 import re
 import runpy
 import shutil
@@ -11,6 +15,7 @@ import torch
 from conftest import NO_TRITON, VARIANTS
 from helpers import run_python
 
+import condi
 import hsic_kernels
 from hsic_kernels import __main__ as report
 from hsic_kernels.backends import BACKENDS
@@ -86,6 +91,35 @@ def test_the_heat_map_example(tmp_path, capsys, one_thread):
         main(["--steps", "2", "--out", str(tmp_path / "map.png")], standalone_mode=False)
     assert re.match(r"CKA over 797 images, from 0\.\d\d to", capsys.readouterr().out)
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_modules_and_states_that_a_release_stored():
+    stored = torch.load(ROOT / "tests" / "modules-0.2.0.pt", weights_only=False)
+    x, y = stored["x"], stored["y"]
+    assert len(stored["modules"]) == 5
+    for name, module in stored["modules"].items():
+        is_bank = isinstance(module, hsic_kernels.GramBank)
+        state = copy.deepcopy(stored["states"][name])  # It shares memory with the module.
+        for _ in range(2):
+            value = module.hsic(x) if is_bank else module(x, y)
+            torch.testing.assert_close(value, stored["values"][name], rtol=1e-6, atol=0)
+            if is_bank:
+                module.enqueue(x, torch.tensor([0, -100, 1, 1]))
+            module.load_state_dict(state)
+
+
+@pytest.mark.parametrize("package", [hsic_kernels, condi], ids=lambda package: package.__name__)
+def test_examples_in_docstrings(package, one_thread):
+    names = [
+        module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
+    modules = [
+        importlib.import_module(name) for name in names if not re.search(r"\._|triton", name)
+    ]
+    with torch.random.fork_rng():
+        results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted for result in results) > 30
+    assert not any(result.failed for result in results)
 
 
 def anchors(page):

@@ -35,7 +35,7 @@ from hsic_kernels import (
     reference,
 )
 from hsic_kernels.core.spec import Inputs, Spec
-from hsic_kernels.engine import derivatives, operators
+from hsic_kernels.engine import derivatives, intercepted, operators
 from hsic_kernels.engine.plan import Plan
 
 FUNCTIONS = {
@@ -138,7 +138,7 @@ def test_opcheck(default_backend, given_sigma, kernel):
     for mode, second in ("class_mean" if given_sigma else "paired", y), ("centered_gram", None):
         spec = Spec(mode, kernel, kernel, False, default_backend).flatten()
         inputs = x, second, sigma, None if second is None else sigma
-        torch.library.opcheck(operators.evaluate, ("", *inputs, *spec))
+        torch.library.opcheck(intercepted.evaluate, ("", *inputs, *spec))
 
 
 def test_opcheck_of_the_opaque_operators(default_backend):
@@ -196,7 +196,7 @@ def test_the_compilers_cache_key_names_this_code():
     torch.compiler.reset()
     compiled = torch.compile(mixture, backend=lambda graph, _: graphs.append(graph.code) or graph)
     compiled(randn(8, 2), randn(3, 8, 2), torch.tensor(1.0), "auto")
-    assert graphs[0].count(operators.REVISION) == 4
+    assert graphs[0].count(intercepted.REVISION) == 4
 
 
 def test_a_bad_tensor_bandwidth_gives_nan_under_compile(default_backend):

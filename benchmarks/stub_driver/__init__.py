@@ -1,6 +1,6 @@
 """The GPU back ends on CPU tensors, with a driver that takes launches and runs nothing.
 
-What is left to time is the host's share: Python, autograd, Triton's real launcher, and the host code
+What is left to time is the host's share: Python, autograd, Triton's own launcher, and the host code
 of csrc/cuda. The real driver's time for each launch is not in it, and results are meaningless.
 Installing it changes the process for good. It needs Linux, gcc and g++.
 """

@@ -57,7 +57,7 @@ class Queues {
     const Arrival* arrivals;
   };
 
-  // The widener's places.
+  // Where the widener holds the old rows, the new rows, and the pair that is being replaced.
   static constexpr Index kOld = 0, kNew = kWideLanes, kOwn = 2 * kWideLanes, kPlaces = kOwn + 2;
 
   Stored* row(Index label, Index slot) const {

@@ -117,7 +117,7 @@ class Buffer {
     if (memory_.data) this_thread.memory->give(std::move(memory_));
   }
 
-  // To at least this size. What it held is lost.
+  // Makes room for at least `size` elements. What it held may be lost.
   void grow(Index size) {
     if (size * sizeof(T) <= memory_.bytes) return;
     this_thread.memory->give(std::exchange(memory_, {}));

@@ -234,7 +234,7 @@ class Call {
       to_medians[side].grow(own.has_slopes() * own.count);
       to[side] = {outputs[side].data(),
                   own.has_slopes() ? to_medians[side].data() : gradients[side].sigma};
-      // These leave some rows untouched.
+      // A range of tiles, and the median rule alone, leave some rows untouched.
       if (to[side].data && (problem_.tiles.partial() || problem_.mode == Mode::median))
         std::fill_n(outputs[side].data(), own.count * own.n * own.d, T(0));
     }

@@ -24,7 +24,7 @@ class InnerProducts {
     return grid.block_strips() * kTile * (input.d + 3) * sizeof(T);
   }
 
-  // Call it after frame.select.
+  // Makes ready for the tiles of one block, of the member that the frame has selected.
   void pack(const Block& block, ThreadPool thread_pool) {
     block_ = block;
     const Index slices = divide_up(frame.d(), kSlice);
@@ -121,7 +121,7 @@ class InnerProducts {
     }
   }
 
-  // Over all that the product writes.
+  // Adds up the threads' parts of a tile, in every vector that the product has written.
   void add_parts(const Tile& tile, T* out) const {
     for (Index i = 0; i < round_up(tile.rows.size, kRegisterRows); ++i)
       for (Index j = tile.diagonal() ? i / kLanes<T> * kLanes<T> : 0; j < tile.cols.size;
@@ -136,7 +136,7 @@ class InnerProducts {
   bool paired_;
   PanelCache<T> packed_;
   Block block_{};
-  Index parts_ = 0;  // Of the features. With none, the rows are in the panel cache.
+  Index parts_ = 0;  // Into how many parts the features are cut. With 0, rows are packed whole.
   Buffer<T> products_;
   std::vector<Squares> squares_;
   std::vector<Norms<T>> norms_;

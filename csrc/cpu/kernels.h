@@ -14,7 +14,7 @@ template <class T>
 struct Bundle {
   Vec<T> parts[kBundle];
 
-  // Of part(0), part(1) and so on.
+  // The bundle whose vectors are part(0), part(1) and so on.
   template <class F>
   static HSIC_INLINE Bundle of(F part) {
     Bundle bundle;

@@ -41,7 +41,7 @@ class Median {
   }
 
   static Index bytes(const Input& input, Grid grid) {
-    const Index candidates = grid.tiles() * kTileSize * sizeof(double);  // If all pairs are tied.
+    const Index candidates = grid.tiles() * kTileSize * sizeof(double);  // All may be tied.
     return Pairs<T>::bytes(input, grid) + grid.tiles() * kTileSize * sizeof(T) + candidates;
   }
 

@@ -19,7 +19,7 @@ template <class T>
 struct alignas(64) Norms {
   T own[kTile];    // Each row's product with itself, which for a paired one is not quite |a|².
   T reach[kTile];  // The larger of that and |a|². A distance's rounding is relative to these.
-  T largest;       // Of those.
+  T largest;       // The largest reach of the strip.
 
   void set(const Squares& squares, bool paired) {
     for (Index i = 0; i < kTile; i += kWideLanes) {

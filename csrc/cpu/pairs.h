@@ -22,7 +22,7 @@ class Pairs : public InnerProducts<T> {
   Pairs(const Input& input, Grid grid, bool centred)
       : InnerProducts<T>(input, grid, centred), plain_distances_(!input.sigma) {}
 
-  // Call it after `pack`.
+  // Writes one tile of the block that was last packed.
   void compute(const Tile& tile, T* out) const {
     const auto [rows, cols] = this->multiply_rows(tile, out);
     if (!frame.linear()) to_distances(tile, *rows, *cols, out);

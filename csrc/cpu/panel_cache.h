@@ -1,4 +1,4 @@
-// Packed pieces of an input, which all threads of a pool read.
+// Packed pieces of an input, which all threads read.
 //
 // What one core writes and another reads has to cross between their caches, and between two dies
 // that takes longer than packing it again. So where there is room, each thread has a copy of its
@@ -12,7 +12,7 @@ namespace hsic {
 template <class T>
 class PanelCache {
  public:
-  // For up to so many pieces, each of so many numbers.
+  // Makes room for up to `pieces` pieces, each of `size` numbers.
   PanelCache(Index pieces, Index size) : pieces_(pieces), size_(round_up(size, 64 / sizeof(T))) {}
 
   // Forgets all pieces. pack(piece, where) writes one, here or in `get`.
@@ -39,7 +39,7 @@ class PanelCache {
 
  private:
   static constexpr Index kCopyBytes = 3 << 20, kAllBytes = 24 << 20;
-  static constexpr Index kApart = 128;  // Between the flags of two threads.
+  static constexpr Index kApart = 128;  // Bytes that keep two threads' flags out of one line.
 
   T* place(Index copy, Index piece) const { return &data_[(copy * pieces_ + piece) * size_]; }
 

@@ -91,7 +91,7 @@ struct Prefetch {
 
 struct Product {
   Index rows, cols, depth;
-  bool add = false;    // To what is in `out`.
+  bool add = false;    // Whether to add to what `out` holds.
   bool upper = false;  // Only the vectors on and above the diagonal.
   Prefetch prefetch = {};
 };

@@ -25,7 +25,7 @@ struct GradientSums {
 
   T* data;
   double* sigma;
-  std::vector<double> row_sums;  // Of W.
+  std::vector<double> row_sums;  // The sums along the rows of W.
 };
 
 template <class T>
@@ -84,7 +84,7 @@ class Pullback {
   }
 
  private:
-  // What `add` leaves for `apply` about a tile.
+  // What `add` leaves for `apply` about a tile of W: its sums, and its near pairs.
   struct TileSummary {
     T row_sums[kTile], col_sums[kTile];
     double sigma;
@@ -148,7 +148,8 @@ class Pullback {
         });
   }
 
-  // In short runs, so that they round less than the product that they are taken from.
+  // Sums W along rows and columns. In short runs, so that they round less than the product that
+  // they are taken from.
   static void sum_lines(const Tile& tile, const T* w, TileSummary& summary) {
     constexpr int kVecs = kTile / kLanes<T>, kRun = 8;
     Vec<T> cols[kVecs] = {};
@@ -230,7 +231,7 @@ class Pullback {
     }
   }
 
-  // Returns whether it wrote to `out`.
+  // Adds the near pairs by direct differences. Returns whether it wrote to `out`.
   bool pull_near(const Job& job, Span rows, Span others, Span features, bool first) const {
     const Block& block = job.block;
     const Frame<T>& frame = job.frame;

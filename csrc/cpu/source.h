@@ -47,7 +47,7 @@ class Source {
                             std::vector<double>(input_.count, 1.0 / input_.count));
   }
 
-  // For reading the input's own members.
+  // Where to find one block's tiles of the input's own members, which it computes if they repeat.
   Stored<T> members(const Block& block) {
     T* const to = kept_pairs_ ? kept_pairs_ + block.first_tile * kTileSize : pairs_.data();
     if (!repeated_) {
@@ -67,7 +67,7 @@ class Source {
     return {Stored<T>::pairs, to};
   }
 
-  // For reading the matrix that each output of HSIC uses.
+  // The same for the matrix that each output of HSIC uses, which may be a mean over the members.
   Stored<T> matrices(const Block& block) {
     if (!averaged_) return members(block);
     T* const to = kept_mean_ ? kept_mean_ + block.first_tile * kTileSize : mean_.data();

@@ -107,6 +107,7 @@ class BatchSchedule {
   }
 
   Index workers() const { return workers_; }
+  // The threads that each worker has for its own tiles.
   ThreadPool inner() const { return workers_ > 1 ? ThreadPool{} : thread_pool_; }
   Index first_member(Index worker) const { return members_ * worker / workers_; }
 

@@ -58,7 +58,9 @@ struct Block {
   Span strip(Index s) const {
     return s < rows.tiles() ? rows.tile(s) : cols.tile(s - rows.tiles());
   }
-  Span across(Index s) const { return s < rows.tiles() ? cols : rows; }  // What a strip meets.
+  Span across(Index s) const {
+    return s < rows.tiles() ? cols : rows;
+  }  // The rows that strip s meets.
   Ends ends(Index s) const { return s < rows.tiles() ? row_ends : col_ends; }
   Index strip_of(Span span) const {
     return span.begin < rows.end() ? (span.begin - rows.begin) / kTile
@@ -87,7 +89,7 @@ struct Grid {
   TileRange range = {};  // The blocks that are visited.
 
   Index tiles() const { return triangle(divide_up(n, kTile)); }
-  // The most that any one block has.
+  // The most rows, strips and tiles that any one block has.
   Index block_side() const { return std::min(round_up(n, kTile), block); }
   Index block_strips() const { return (n > block ? 2 : 1) * block_side() / kTile; }
   Index block_tiles() const { return n > block ? (block / kTile) * (block / kTile) : tiles(); }

@@ -79,11 +79,11 @@ struct Pass {
 // What float32 cannot vouch for. The device raises these flags, and float64 then starts afresh.
 struct Float64Flags {
   float* any;        // Whether either of the other two is raised.
-  float* gradients;  // Null if no backward pass follows.
-  float* values;     // For each output.
+  float* gradients;  // Whether they need float64. It is null if no backward pass follows.
+  float* values;     // Whether each output's value needs float64.
 
   HSIC_DEVICE bool about_gradients() const { return gradients && *gradients != 0; }
-  // For float64. Without flags, float32 was not tried.
+  // Whether a pass in float64 has work for an output. Without flags, float32 was not tried.
   HSIC_DEVICE bool about_value(Index output) const { return !any || values[output] != 0; }
   HSIC_DEVICE bool concern(Index output) const { return about_value(output) || about_gradients(); }
 };

@@ -14,7 +14,7 @@
 
 namespace hsic::gpu {
 
-// What G is made of, for the input on one side.
+// The matrices whose weighted sum is G, for the input on one side. The partner is the other input.
 struct Terms {
   int side;
   Source partner, own;

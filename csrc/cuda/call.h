@@ -94,7 +94,7 @@ class Call {
     if (!problem_.is_double && problem_.sides() == 2)
       flags = {launcher.take<float>(1), nullptr, launcher.take<float>(problem_.outputs())};
     if (!problem_.is_double && problem_.is_differentiated()) flags.gradients = needs_float64();
-    Float64Flags to_clear = flags;  // By the first launch.
+    Float64Flags to_clear = flags;  // The first launch of the call clears them.
     for (int side = 0; side < problem_.sides(); ++side) {
       const Operand& x = problem_.operands[side];
       if (!x.by_median()) continue;

@@ -15,7 +15,7 @@
 
 namespace hsic::gpu {
 
-// What is made of the running sums. `values` and `offsets` may be null.
+// Where the results that follow from the running sums go. `values` and `offsets` may be null.
 struct Results {
   Estimator estimator, biased;  // A value near zero is judged against the biased one.
   bool cka;
@@ -24,7 +24,8 @@ struct Results {
   double roughness[2];
   double* terms;
   double* sums;  // For a range of tiles: they are written here, and nothing else is.
-  // For unbiased squares in float64: each output's two before centring, and who is to sum again.
+  // Unbiased CKA in float64 may take a second pass. These hold each output's two squares before
+  // centring, and which outputs are to take it.
   double* uncentred;
   Float64Flags again;
 };

@@ -23,7 +23,7 @@ struct Write {
 
   Source source;
   Weighting weighting;
-  bool evaluates;  // If not, it writes pairs.
+  bool evaluates;  // If not, it writes the metric, without the kernel function.
   Window window;
   Index first;  // The member that the window starts with.
   Region region;

@@ -2,7 +2,8 @@
 //
 // |a|² + |b|² - 2 a·b keeps its digits only if a and b are not much longer than a - b. So a row is
 // packed as (row - centre) scale, where the centre is a median of nine rows and the scale is a
-// power of two near 1/sigma. A block packs one strip, a tile at a time, or surveys one member.
+// power of two near 1/sigma. A block packs one strip, a tile at a time, or surveys one member,
+// which is to find its unit, and its typical value or its centre.
 #pragma once
 
 #include "../shared/digits.h"
@@ -29,6 +30,7 @@ struct Unit {
 template <class T>
 constexpr T kFarthest = T(kSingle<T> ? 0x1p120 : 0x1p1000);
 
+// What the survey finds of one member: its unit in each type, and its kernel's typical value.
 struct Frame {
   Unit<float> narrow;
   Unit<double> wide;

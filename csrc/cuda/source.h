@@ -17,6 +17,7 @@ struct PartialSum {
   double factor;
 };
 
+// Where the tiles of one matrix come from: an input's rows, kept tiles, a sum, or a stored matrix.
 struct Source {
   enum Kind { rows, kept_pairs, kept_values, summed, symmetric_matrix, any_matrix };
 
@@ -262,9 +263,9 @@ class Centring {
 
 // The offsets and the weight that go with each output.
 struct Weighting {
-  const double* offsets;  // May be null.
+  const double* offsets;  // If this is null, nothing is taken off.
   Index offset_stride;
-  Numbers weights;  // May be null, for weights of 1.
+  Numbers weights;  // With no data, every weight is 1.
   Index weight_stride, first_weight;
   double factor;
 

@@ -45,7 +45,7 @@ struct Sum {
   using Shared = SharedTiles<T>;
 
   Source sources[2];
-  int sides;                      // With one, L is K.
+  int sides;                      // With one source, K serves as L too.
   const double* earlier_offsets;  // To be taken off each entry, or null.
   Region region;
   Batch outputs;

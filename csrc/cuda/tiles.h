@@ -101,7 +101,7 @@ struct Region {
   }
   HSIC_DEVICE TileIndex tile_at(int index) const {
     if (!diagonal()) return {rows.begin + index % rows.size, cols.begin + index / rows.size};
-    int j = int(sqrtf(2.0f * index));  // Right, or one too many.
+    int j = int(sqrtf(2.0f * index));  // This is the column, or one past it.
     j -= triangle(j) > index;
     return {rows.begin + index - int(triangle(j)), cols.begin + j};
   }
@@ -118,7 +118,7 @@ void each_batch(Index count, Index size, F body) {
     body(Batch{first, std::min(size, count - first)});
 }
 
-// Cuts a matrix into regions.
+// Cuts a matrix into regions whose scratch fits the budget.
 class Partition {
  public:
   Partition(Index strips, Index tile_bytes, Resources resources, TileRange range = {})
@@ -130,7 +130,7 @@ class Partition {
 
   int strips() const { return strips_; }
   bool whole() const { return side_ == strips_; }
-  // The most that a region has.
+  // The most tiles, and the most strips, that any one region has.
   Index tiles() const { return whole() ? triangle(side_) : Index(side_) * side_; }
   Index slots() const { return whole() ? side_ : 2 * side_; }
 

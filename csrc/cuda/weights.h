@@ -44,7 +44,7 @@ struct Weigh {
   Source sources[2];
   Weighting weightings[2];  // The own matrix has a share in G only if it has weights.
   bool one_partner;         // Whether all members meet the partner's first output.
-  bool diagonal;            // Whether G has one.
+  bool diagonal;            // Whether the diagonal of G counts.
   Region region;
   Batch members;
   Panels<T> panels;

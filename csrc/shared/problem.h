@@ -59,8 +59,8 @@ struct Problem {
 // One input's data for one call.
 struct Data {
   const void* rows;
-  double sigma;          // If the bandwidth is a number.
-  const double* sigmas;  // If it is a tensor.
+  double sigma;          // The bandwidth, if it is a number.
+  const double* sigmas;  // The bandwidths, if they are a tensor.
   const void* sample;    // The rows of Operand::sample.
   const int* slots;      // (count, n): each row's place in the sample, or -1. Null if that is all.
 };

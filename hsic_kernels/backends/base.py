@@ -58,8 +58,8 @@ class Program(ABC):
     ) -> None:
         """Writes the gradients of the sum of grad_output times output.
 
-        `grad_output` is contiguous, and aligned to 16 bytes. A bandwidth's gradient is float64, with an entry for each
-        member even if they share it. The workspace is left as it is.
+        `grad_output` is contiguous, and aligned to 16 bytes. A bandwidth's gradient is float64,
+        with an entry for each member even if they share it. The workspace is left as it is.
         """
 
 

@@ -9,7 +9,7 @@ from hsic_kernels import backends
 from hsic_kernels.core import checks, private
 from hsic_kernels.core.private import is_intercepted
 from hsic_kernels.core.spec import NO_GRADIENTS, Inputs, Needs, Spec
-from hsic_kernels.engine import batches, operators
+from hsic_kernels.engine import batches, intercepted
 from hsic_kernels.engine.plan import CACHE, Plan, key_of, remember
 
 _PLAIN = {Tensor, torch.nn.Parameter}
@@ -31,7 +31,7 @@ def evaluate(spec: Spec, inputs: Inputs) -> Tensor:
         return batches.evaluate(_run, spec, inputs, needs_of(inputs))
     # Inside vmap, a tensor does not show whether one outside of it needs a gradient.
     needs = (True,) * 4 if private.in_func_transform() else needs_of(inputs)
-    return batches.evaluate(operators.run, spec, inputs, needs)
+    return batches.evaluate(intercepted.run, spec, inputs, needs)
 
 
 def is_eager(arguments: tuple[Any, ...]) -> bool:
@@ -102,5 +102,5 @@ class Node(torch.autograd.Function):
             # A hook on this very node, or a write to `.data`, can swap what was saved.
             or _identity(x, y) != identity
         ):
-            return None, *operators.gradients(plan.spec, inputs, plan.needs, grad_output)
+            return None, *intercepted.gradients(plan.spec, inputs, plan.needs, grad_output)
         return None, *plan.backward(inputs, workspace, grad_output)

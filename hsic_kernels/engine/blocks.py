@@ -9,7 +9,7 @@ from hsic_kernels.backends import base
 from hsic_kernels.backends.base import BLOCK_STEP
 from hsic_kernels.core import checks
 from hsic_kernels.core.spec import NO_GRADIENTS, Inputs, KernelSpec, Spec
-from hsic_kernels.engine.operators import as_tensor_sigma
+from hsic_kernels.engine.intercepted import as_tensor_sigma
 from hsic_kernels.engine.plan import plan_for
 from hsic_kernels.kernels import Kernel
 

@@ -10,32 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsic_kernels import backends
 from hsic_kernels.backends import base
-from hsic_kernels.backends.base import Backend, Workspace
-from hsic_kernels.core import bandwidth, checks
+from hsic_kernels.backends.base import Workspace
+from hsic_kernels.core import bandwidth
 from hsic_kernels.core.estimators import Sums
 from hsic_kernels.core.spec import (
-    GIVEN,
     Inputs,
-    KernelSpec,
     Needs,
-    Operand,
-    Problem,
     Spec,
     TileRange,
     as_batch,
-    batch_shape,
     result_shape,
-    result_type,
 )
-from hsic_kernels.engine import linear
+from hsic_kernels.engine.problem import describe, is_repeated
 
 MOST_PLANS = 512
 CACHE: dict[Hashable, "Plan"] = {}
-
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_WIDE_INTEGERS = torch.int32, torch.int64, torch.uint32, torch.uint64  # float32 would round them.
 
 
 def signature(x: Any) -> Any:
@@ -67,44 +57,12 @@ def plan_for(spec: Spec, inputs: Inputs, needs: Needs) -> "Plan":
     return CACHE.get(key) or remember(key, Plan(spec, inputs, needs))
 
 
-def describe(
-    spec: Spec, inputs: Inputs, needs: Needs, real: bool = True
-) -> tuple[Backend, Problem, list[torch.dtype | None]]:
-    """Checks a call, and chooses its back end and its algorithm.
-
-    Also returns, for x and y, the type that it is copied to first, or None if it is read as it is.
-    """
-    checks.check_call(spec, inputs)
-    x, y, *sigmas = inputs
-    kernels, data = (spec.kernel_x, spec.kernel_y), [x] if y is None else [x, y]
-    backend = backends.BACKENDS[backends.choose(spec.backend, x.device, *kernels)]
-    types = [_float_type(t.dtype) for t in data]
-    if backend.needs_one_type(spec.mode):
-        types = [torch.promote_types(*types)] * 2
-
-    def is_readable(t: Tensor, kernel: KernelSpec) -> bool:
-        adjacent = t.dim() == 1 or t.stride(-1) == 1 or t.shape[-1] == 1
-        adjacent = t.is_contiguous() if kernel == GIVEN else adjacent
-        aligned = not real or t.data_ptr() % t.itemsize == 0
-        return aligned and not t.is_neg() and (adjacent or not backend.needs_adjacent_columns)
-
-    copies = [
-        None if dtype == t.dtype and is_readable(t, kernel) else dtype
-        for t, dtype, kernel in zip(data, types, kernels, strict=False)
-    ]
-    operands = tuple(
-        _operand(t, copies[side], kernels[side], sigmas[side], needs[side::2])
-        for side, t in enumerate(data)
-    )
-    problem = Problem(spec.mode, operands, spec.unbiased, result_type(spec, x, y), x.device)
-    if linear.takes_covariances(problem, backend.covariance_overhead):
-        problem = problem._replace(algorithm="covariances")
-    _check_problem(problem)
-    return backend, problem, copies
-
-
 class Plan:
-    """With `by_tiles` it takes no covariances. With a range of `tiles`, it takes those alone."""
+    """A compiled program, with the shapes of what it writes and the copies that it needs first.
+
+    With `by_tiles` it takes no covariances. With a range of `tiles`, it takes those alone, as
+    backends.base.Program describes.
+    """
 
     def __init__(
         self,
@@ -128,10 +86,8 @@ class Plan:
         self.dtype = torch.float64 if spec.mode == "median" else problem.dtype
         self._output_shape, self._output_dtype = self.shape, self.dtype
         if tiles:
-            self._output_shape, self._output_dtype = (
-                (problem.outputs, Sums.width(problem.n)),
-                torch.float64,
-            )
+            self._output_shape = problem.outputs, Sums.width(problem.n)
+            self._output_dtype = torch.float64
         self._gradients = [
             (side, tuple(inputs[side].shape), self.program.grad_dtype(operand))
             for side, operand in enumerate(operands)
@@ -199,25 +155,15 @@ class Plan:
         return Inputs(*prepared)
 
 
-def _float_type(dtype: torch.dtype) -> torch.dtype:
-    if dtype in _FLOATS:
-        return dtype
-    return torch.float64 if dtype in _WIDE_INTEGERS else torch.float32
-
-
 def _is_plain(x: Tensor) -> bool:
     """Whether its numbers lie in order, as they are, from an address that new memory could have."""
     address = x.data_ptr()
     return x.is_contiguous() and not x.is_neg() and address != 0 and address % 16 == 0
 
 
-def _is_repeated(x: Tensor) -> bool:
-    return x.dim() == 3 and x.stride(0) == 0
-
-
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous copy, in which a batch of stride 0 is still stored once."""
-    if _is_repeated(x):
+    if is_repeated(x):
         return _copy(x[0], dtype).expand(x.shape)
     return base.allocate(x, x.shape, dtype).copy_(x)
 
@@ -226,35 +172,3 @@ def _extent(x: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
     return (last + 1) * x.itemsize
-
-
-def _operand(
-    x: Tensor, copy: torch.dtype | None, kernel: KernelSpec, sigma: Any, needs: Needs
-) -> Operand:
-    members, n, d = batch_shape(x)
-    strides: tuple[int, ...]
-    if copy:
-        strides = (0 if _is_repeated(x) else n * d), d, 1
-    else:
-        strides = x.stride() if x.dim() == 3 else (0, *x.stride(), 1)[:3]
-    source: Any = "none"
-    if isinstance(sigma, Tensor):
-        source = "tensor" if sigma.numel() == 1 else "per_member"
-    elif kernel.metric == "distance":
-        source = "median" if sigma is None else "number"
-    return Operand(members, n, d, strides, copy or x.dtype, kernel, source, *needs)
-
-
-def _check_problem(problem: Problem) -> None:
-    """The public functions never fail these. They guard the pointers from other callers."""
-    for side, x in enumerate(problem.operands):
-        has_sigma = x.bandwidth in ("tensor", "per_member")
-        if x.members == 0 or (x.kernel == GIVEN and (not side or problem.mode != "paired")):
-            raise ValueError(f"a back end takes no {x.kernel.metric} input of shape {x.shape} here")
-        if has_sigma != (x.kernel.metric == "distance") and (has_sigma or x.needs_sigma_grad):
-            raise ValueError(
-                "only a function of distance has a bandwidth, and only a tensor a gradient"
-            )
-        shared = problem.mode == "cka" and x.members != problem.outputs
-        if x.is_differentiated and (shared or x.kernel == GIVEN):
-            raise ValueError(f"an input of shape {x.shape} has no gradient here")

@@ -15,6 +15,7 @@ from hsic_kernels.core.spec import SPEC_SCHEMA, Inputs, Spec, promoted_type, wit
 from hsic_kernels.engine import operators
 from hsic_kernels.engine.autograd import evaluate
 from hsic_kernels.engine.blocks import GramBlocks, fixed_sigma
+from hsic_kernels.engine.intercepted import REVISION
 from hsic_kernels.kernels import Kernel, Linear
 from hsic_kernels.similarity.sums import LayerSums, add_up
 
@@ -86,7 +87,7 @@ def pairwise_cka(
     """
     xs = checks.as_list("xs", xs)
     layers = Layers.checked(xs, ys, kernel, kernel_y, unbiased, backend)
-    matrix: Tensor = _pairwise_cka(operators.REVISION, *layers.flatten())
+    matrix: Tensor = _pairwise_cka(REVISION, *layers.flatten())
     return matrix.to(xs[0].device)
 
 
