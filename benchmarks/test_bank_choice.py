@@ -50,6 +50,4 @@ def test_a_step(
     ratios = ", ".join(
         f"{way} {timing.ratio(s, base):.2f}" for way, s in zip(WAYS, seconds, strict=True)
     )
-    report(
-        f"{classes, n, d} {kernel}: conditional_hsic {1e3 * median(base):.2f} ms; {ratios}"
-    )
+    report(f"{classes, n, d} {kernel}: conditional_hsic {1e3 * median(base):.2f} ms; {ratios}")

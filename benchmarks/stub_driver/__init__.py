@@ -57,6 +57,7 @@ def _install_triton(folder: Path) -> ctypes.CDLL:
     path = folder / "libcuda.so.1"
     flags = "-O2", "-shared", "-fPIC", f"-Wl,-soname,{path.name}"
     subprocess.run(["gcc", *flags, _HERE / "libcuda.c", "-o", path], check=True)
+    (folder / "libcuda.so").symlink_to(path)  # Triton 3.5 links to it by this name.
     library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
 

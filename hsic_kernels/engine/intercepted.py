@@ -86,12 +86,12 @@ def _capacity(spec: Spec, inputs: Inputs, needs: Needs) -> int:
     # Any choice by a symbolic size would tie the graph to one side of it. So this is an estimate,
     # for offsets, packed rows or the median's slopes, and tiles.
     total: Any = 4096
-    for t, kernel in zip(data, (spec.kernel_x, spec.kernel_y), strict=False):
+    for t in data[:1] if spec.kernel_y == GIVEN else data:
         members, n, d = t.shape
-        each = (n + 64) * (n + 64) * (8 if t.dtype == torch.float64 else 4) + (n + 256) * (
-            d + 16
-        ) * 12
-        total += 32 * members * n + torch.sym_min(members * each, 144 << 20) * (kernel != GIVEN)
+        tiles = (n + 64) * (n + 64) * (8 if t.dtype == torch.float64 else 4)
+        total += 32 * members * n + torch.sym_min(
+            members * (tiles + (n + 256) * (d + 16) * 12), 144 << 20
+        )
     return cast(int, total)
 
 
