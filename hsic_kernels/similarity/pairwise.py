@@ -128,7 +128,9 @@ def _needs_float64(
 ) -> Tensor:
     """The pairs for which float32 entries may miss the contract."""
     n, cross, scale = sums.rows.shape[1], table[0], estimator.scale
-    squared = sums.squared_products + estimator.diagonal * sums.meet(sums.diagonals.square())
+    # By Cauchy-Schwarz, no less than the sum of (K∘L)², which would take a product for each pair.
+    squared = sums.meet(sums.fourth_powers.sqrt()[:, None])
+    squared += estimator.diagonal * sums.meet(sums.diagonals.square())
     roughness = [accuracy.roughness(layer.kernel, layer.x.shape[2]) for layer in layers]
     moments = accuracy.Moments._make(
         [

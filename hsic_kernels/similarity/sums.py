@@ -27,7 +27,7 @@ class LayerSums(NamedTuple):
     rows: Tensor  # (m, n)
     diagonals: Tensor  # (m, n)
     noise: Tensor  # (m,): what rounding alone could leave of `squares` after centring.
-    squared_products: Tensor  # (a, b): of (K∘L)². Only float32 entries need it, to be judged.
+    fourth_powers: Tensor  # (m,): only float32 entries need these, in order to be judged.
 
     def counted(self, estimator: Estimator) -> tuple[Tensor, Tensor, Tensor]:
         """The first three, over the entries that the estimator counts."""
@@ -69,7 +69,7 @@ def _one_pass(
     parts = spans(n, min(side, 512) if like.is_cpu else side)
     at_once = _CACHE_BYTES if like.is_cpu else BLOCK_BYTES
     room = base.allocate(like, (m * parts[0].stop ** 2,), dtype)
-    shapes = (a, b), (m,), (m, n), (m, n), (m,), (a, b)
+    shapes = (a, b), (m,), (m, n), (m, n), (m,), (m,)
     sums = LayerSums(*(like.new_zeros(shape, dtype=torch.float64) for shape in shapes))
     for index, rows in enumerate(parts):
         for cols in parts[index:]:
@@ -97,6 +97,9 @@ def _add(sums: LayerSums, blocks: Tensor, rows: slice, cols: slice, lines: int) 
             sums.rows[:, cols] += entries.sum(1)
         entries = entries.flatten(1)
         sums.products.add_(sums.meet(entries), alpha=copies)
-        sums.squares.add_(torch.linalg.vector_norm(entries, dim=1).square_(), alpha=copies)
-        if blocks.dtype == torch.float32:
-            sums.squared_products.add_(sums.meet(entries.square_()), alpha=copies)
+        if blocks.dtype == torch.float64:
+            sums.squares.add_(torch.linalg.vector_norm(entries, dim=1).square_(), alpha=copies)
+            continue
+        entries.square_()  # It is a copy.
+        sums.squares.add_(entries.sum(1), alpha=copies)
+        sums.fourth_powers.add_(torch.linalg.vector_norm(entries, dim=1).square_(), alpha=copies)
