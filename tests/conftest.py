@@ -127,6 +127,7 @@ def pytest_collection_modifyitems(config, items):
             "test_bank.py",
             "test_cka.py",
             "test_pairwise.py",
+            "test_ranges.py",
         )
         if variant == "triton" or _on_stand_in(variant) or (variant and sampled):
             tests.setdefault((item.function, variant), []).append(item)
