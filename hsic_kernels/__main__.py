@@ -2,7 +2,6 @@
 
 import platform
 import sys
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,60 +9,47 @@ from torch import Tensor
 
 import hsic_kernels
 from hsic_kernels import IMQ, Gaussian, GramBank, Kernel, Linear, reference
-from hsic_kernels.backends import BACKENDS, choose
+from hsic_kernels.backends import BACKENDS, choose, known_answer
+from hsic_kernels.backends.known_answer import Errors, compare
 from hsic_kernels.backends.native.cuda import CudaBackend
 
-VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
 
-
-def errors(backend: str, device: torch.device) -> tuple[float, float]:
-    """The worst relative errors of values and of gradients, over each function and kernel."""
-    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    x, bank, weights = random(100, 24) + 1000, random(3, 100, 20), random(100, 100)
-
-    def run(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        leaves = [t.to(device, copy=True).requires_grad_() for t in inputs]
-        result = function(*leaves)
-        total = (result * weights.to(device)).sum() if result.dim() == 2 else result.sum()
-        return result.detach(), torch.cat([g.flatten() for g in torch.autograd.grad(total, leaves)])
+def errors(backend: str, device: torch.device) -> Errors:
+    """The worst over the known answer that "auto" checks, and each function and kernel."""
+    rows = known_answer.random(4, 100, 24)
+    x, bank = (rows[0] + 1000).requires_grad_(), rows[1:, :, :20].clone().requires_grad_()
+    # Ten rows for each queue of eight wrap around.
+    arrivals = rows[1, :20, :20]
+    newest = arrivals.reshape(2, 10, 20)[:, 2:].roll(2, 1)
 
     def through_a_bank(q: Tensor, kernel: Kernel) -> Tensor:
         queues = GramBank(2, 20, 8, kernel, keep_sum=True, seed=0, backend=backend).to(device)
-        queues.enqueue(bank[0, :20].to(device), torch.arange(20, device=device) // 10)
+        queues.enqueue(arrivals.to(device), torch.arange(20, device=device) // 10)
         return queues.hsic(q)
 
-    def compare(got: Callable[..., Tensor], exact: Callable[..., Tensor], *inputs: Tensor) -> None:
-        pairs = zip(run(got, *inputs), run(exact, *inputs), strict=True)
-        found.append([float((a - b).norm() / b.norm()) for a, b in pairs])
-
-    found: list[list[float]] = []
+    found = [known_answer.default_call(backend, device)]
     for kernel in Gaussian(), IMQ(6.0), Linear():
         for name in "hsic", "conditional_hsic", "cka", "gram":
-            inputs = (x,) if name == "gram" else (x, bank)
             fused = partial(getattr(hsic_kernels, name), kernel=kernel, backend=backend)
-            compare(fused, partial(getattr(reference, name), kernel=kernel), *inputs)
-        # Ten rows for each queue of eight have wrapped around.
-        newest = bank[0, :20].view(2, 10, 20)[:, 2:].roll(2, 1).to(device)
+            exact = partial(getattr(reference, name), kernel=kernel)
+            found.append(compare(fused, exact, device, *((x,) if name == "gram" else (x, bank))))
         exact = partial(reference.conditional_hsic, bank=newest, kernel=kernel)
-        compare(partial(through_a_bank, kernel=kernel), exact, x[:8])
-    value, gradient = torch.tensor(found).amax(0).tolist()  # Unlike max(), this hands on a NaN.
-    return value, gradient
+        found.append(compare(partial(through_a_bank, kernel=kernel), exact, device, x[:8]))
+    return Errors.worst(found)
 
 
 def check(backend: str, device: torch.device) -> tuple[bool, str]:
     try:
-        value, gradient = errors(backend, device)
+        found = errors(backend, device)
     except Exception as error:  # The report goes on to the other back ends.
         return False, f"FAILED: {type(error).__name__}: {error}"
-    passed = value <= VALUE_TOLERANCE and gradient <= GRADIENT_TOLERANCE
-    verdict = "ok" if passed else "FAILED"
-    return passed, f"{verdict}: value within {value:.0e}, gradient within {gradient:.0e}"
+    return found.meet_the_contract, f"{'ok' if found.meet_the_contract else 'FAILED'}: {found}"
 
 
 def main() -> int:
     print(f"hsic-kernels {hsic_kernels.__version__}, torch {torch.__version__}")
     print(f"Python {platform.python_version()}, {platform.system()} on {platform.machine()}")
-    devices = [torch.device("cpu")] + [torch.device("cuda")] * torch.cuda.is_available()
+    devices = [torch.device("cpu")] + [torch.device("cuda", 0)] * torch.cuda.is_available()
     all_passed = True
     for device in devices:
         card = f" ({torch.cuda.get_device_name()})" if device.type == "cuda" else ""
@@ -75,6 +61,8 @@ def main() -> int:
             passed, verdict = check(name, device)
             all_passed &= passed
             print(f"  {name:7}{verdict} ({backend.describe()})")
+            if risk := backend.risk(device):
+                print(f"  {'':7}auto does not take it: {risk}")
     cuda = BACKENDS["cuda"]
     if not torch.cuda.is_available() and isinstance(cuda, CudaBackend):
         print("\nTorch finds no GPU.")

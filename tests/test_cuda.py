@@ -12,7 +12,7 @@ from helpers import use_backend
 
 from hsic_kernels import __main__ as report
 from hsic_kernels import gram
-from hsic_kernels.backends import BACKENDS, choose
+from hsic_kernels.backends import BACKENDS, choose, trust
 from hsic_kernels.backends.native import loader
 from hsic_kernels.backends.native.cuda import CudaBackend
 
@@ -90,6 +90,8 @@ def test_auto_takes_it_only_where_triton_cannot_serve(monkeypatch):
     use_backend(monkeypatch, "cuda", CudaBackend(library()))
     monkeypatch.setattr(BACKENDS["triton"], "is_emulated", lambda: False)
     monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: None)
+    monkeypatch.setattr(BACKENDS["triton"], "risk", lambda device: None)
+    monkeypatch.setattr(trust, "passes", lambda *_: True)
     assert choose("auto", GPU) == "triton"
     monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: "too old a card")
     assert choose("auto", GPU) == "cuda"

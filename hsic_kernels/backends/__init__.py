@@ -1,10 +1,13 @@
 """The back ends, and the choice between them."""
 
 import warnings
+from collections.abc import Sequence
 
 # In this module, the name `torch` is the back end's folder.
 from torch import device as Device
+from torch.cuda import current_device, is_available
 
+from hsic_kernels.backends import trust
 from hsic_kernels.backends.base import Backend
 from hsic_kernels.backends.native.cpu import CppBackend
 from hsic_kernels.backends.native.cuda import CudaBackend
@@ -31,18 +34,47 @@ def can_run(backend: str, device: Device) -> bool:
     return backend == "auto" or BACKENDS[backend].obstacle(device) is None
 
 
-def choose(backend: str, device: Device, *kernels: KernelSpec) -> str:
-    """Returns the name of a back end that can run. One asked for by name is never replaced."""
+def choose(
+    backend: str, device: Device, *kernels: KernelSpec, width: int = 0, check: bool = True
+) -> str:
+    """Returns the name of a back end that can run. One asked for by name is never replaced.
+
+    `width` is that of the widest rows. Without `check`, as for tensors that have no data, nothing
+    runs on the device, and the answer for "auto" is a forecast.
+    """
     check_name(backend)
-    obstacle = None
-    for name in BACKENDS if backend == "auto" else [backend]:
-        obstacle = BACKENDS[name].obstacle(device)
-        for kernel in kernels:
-            if obstacle is None and not BACKENDS[name].knows(kernel):
-                obstacle = f"it does not have the kernel function {kernel.function!r}"
-        if obstacle is None and (name == backend or not BACKENDS[name].is_emulated()):
+    if backend != "auto":
+        if obstacle := _obstacle(BACKENDS[backend], device, kernels):
+            raise RuntimeError(f"backend={backend!r} cannot run: {obstacle}")
+        return backend
+    *others, last = BACKENDS
+    for name in others:
+        if _serves(name, device, kernels, width, check):
             return name
-    raise RuntimeError(f"backend={backend!r} cannot run: {obstacle}")
+    return choose(last, device, *kernels)
+
+
+def _obstacle(backend: Backend, device: Device, kernels: Sequence[KernelSpec]) -> str | None:
+    for kernel in kernels:
+        if not backend.knows(kernel):
+            return f"it does not have the kernel function {kernel.function!r}"
+    return backend.obstacle(device)
+
+
+def _serves(
+    name: str, device: Device, kernels: Sequence[KernelSpec], width: int, check: bool
+) -> bool:
+    backend = BACKENDS[name]
+    if backend.is_emulated() or width > backend.widest or trust.is_retired(backend, device):
+        return False
+    try:
+        if backend.risk(device) or _obstacle(backend, device, kernels):
+            return False
+    except (AssertionError, RuntimeError):
+        if check:
+            raise
+        return False  # A fake tensor may be on a GPU that this machine does not have.
+    return not (check and name in trust.CHECKED) or trust.passes(name, backend, device)
 
 
 def describe_backend(backend: str = "auto", device: Device | str = "cpu") -> str:
@@ -57,14 +89,17 @@ def describe_backend(backend: str = "auto", device: Device | str = "cpu") -> str
         >>> describe_backend("torch")
         'torch (tiled PyTorch in float64)'
     """
-    name = choose(backend, Device(device))
+    where = Device(device)
+    if where.type == "cuda" and where.index is None and is_available():
+        where = Device("cuda", current_device())
+    name = choose(backend, where)
     return f"{name} ({BACKENDS[name].describe()})"
 
 
 # On import, because a warning inside a call would break a compiled graph.
-if _obstacle := BACKENDS["cpp"].obstacle(Device("cpu")):
+if _absence := BACKENDS["cpp"].obstacle(Device("cpu")):
     warnings.warn(
-        f"hsic_kernels will use its slower 'torch' back end on the CPU: {_obstacle}",
+        f"hsic_kernels will use its slower 'torch' back end on the CPU: {_absence}",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -1,5 +1,6 @@
 """What a back end implements."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -75,10 +76,16 @@ class Backend(ABC):
     needs_adjacent_columns = False
     # What a call by covariances costs whatever its size, in multiply-adds of this back end's tiles.
     covariance_overhead = 3e6
+    widest: float = math.inf  # The most columns that it takes.
+    advice = ""  # It ends the warning that this back end has failed.
 
     @abstractmethod
     def obstacle(self, device: torch.device) -> str | None:
         """Why this back end cannot run on the device, or None if it can."""
+
+    def risk(self, device: torch.device) -> str | None:
+        """Why "auto" keeps it off a device on which it may run, or None."""
+        return None
 
     @abstractmethod
     def describe(self) -> str:

@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from hsic_kernels import backends
-from hsic_kernels.backends import base
+from hsic_kernels.backends import base, trust
+from hsic_kernels.backends.base import Backend
 from hsic_kernels.bank import labels as label_checks
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.private import write_count
 from hsic_kernels.core.spec import KernelSpec
+from hsic_kernels.engine import fallback
 from hsic_kernels.engine.operators import opaque
 
 _KERNEL = "str metric, str function, float[] parameters, float inverse, str backend"
@@ -42,14 +44,17 @@ class Queues:
     """A bank's tensors and kernel, with the back end that serves them."""
 
     def __init__(self, queue: Tensor, gram_sum: Tensor | None, *options: Any) -> None:
-        metric, function, parameters, inverse, backend = options
+        metric, function, parameters, inverse, self._name = options
         kernel = KernelSpec(metric, function, tuple(parameters))
         self._bank = Bank(queue, gram_sum, kernel, inverse)
-        self._backend = backends.BACKENDS[backends.choose(backend, queue.device, kernel)]
+        self._backend = self._choose()
 
     def rebuild(self) -> None:
         with _lock:
-            self._update(0, self._backend.bank_rebuild)
+            while not self._update(0, self._backend.bank_rebuild):
+                pass
+            if self._bank.gram_sum is not None:
+                trust.note_writer(self._bank.gram_sum, self._backend)
 
     def enqueue(self, cursor: Tensor, rows: Tensor, labels: Tensor, ignore_index: int) -> None:
         queue = self._bank.queue
@@ -59,34 +64,59 @@ class Queues:
         rows = base.allocate(queue, rows.shape, queue.dtype).copy_(rows)
         labels = label_checks.screen(rows, labels.long(), queue.shape[0], ignore_index)
         with _lock:
-            missed = self._missed_writes()
+            missed = int(self._is_stale())
             increment_version([queue, cursor])
-            self._update(missed, self._backend.bank_enqueue, cursor, rows, labels)
+            while not self._update(missed, self._backend.bank_enqueue, cursor, rows, labels):
+                missed = 1
 
     def mean(self, size: int) -> Tensor:
         """The centred mean over classes of the Gram matrices of the first `size` slots."""
         matrix = base.allocate(self._bank.queue, (size, size), torch.float64)
         with _lock:
-            if self._missed_writes():
+            if self._is_stale():
                 self.rebuild()
-            self._backend.bank_mean(self._bank, matrix)
+            while not self._run(self._backend.bank_mean, matrix):
+                pass
         return matrix
+
+    def _choose(self) -> Backend:
+        queue, _, kernel, _ = self._bank
+        name = backends.choose(self._name, queue.device, kernel, width=queue.shape[2])
+        return backends.BACKENDS[name]
+
+    def _is_stale(self) -> bool:
+        """Another back end rounds the terms differently, and could not take them out exactly."""
+        gram_sum = self._bank.gram_sum
+        if gram_sum is None:
+            return False
+        return bool(self._missed_writes()) or not trust.may_read(gram_sum, self._backend)
 
     def _missed_writes(self) -> int:
         queue, gram_sum, _, _ = self._bank
         return 0 if gram_sum is None else write_count(queue) - write_count(gram_sum)
 
-    def _update(self, missed: int, function: Callable[..., None], *arguments: Tensor) -> None:
-        """Calls a function of the back end, after which the sum has `missed` so many writes."""
-        queue, gram_sum, _, _ = self._bank
+    def _run(self, function: Callable[..., None], *arguments: Tensor) -> bool:
+        """Calls a function of the back end. False means that the next one has taken its place."""
         try:
             function(self._bank, *arguments)
-        except BaseException:  # Ctrl-C, for one, leaves the sum half made.
-            missed = 1
-            raise
+        except Exception as error:
+            if not fallback.retire(self._name, self._backend, self._bank.queue.device, error):
+                raise
+            self._backend = self._choose()
+            return False
+        return True
+
+    def _update(self, missed: int, function: Callable[..., None], *arguments: Tensor) -> bool:
+        """The same, after which the sum has `missed` so many writes."""
+        queue, gram_sum, _, _ = self._bank
+        done = False
+        try:
+            done = self._run(function, *arguments)
         finally:
+            missed = missed if done else 1  # Ctrl-C, for one, leaves the sum half made.
             if gram_sum is not None and (excess := self._missed_writes() - missed):
                 increment_version([gram_sum if excess > 0 else queue] * abs(excess))
+        return done
 
 
 def copy_classes(queue: Tensor, classes: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from hsic_kernels.core import checks, private
 from hsic_kernels.core.private import is_intercepted
 from hsic_kernels.core.spec import NO_GRADIENTS, Inputs, Needs, Spec
 from hsic_kernels.engine import batches, intercepted
+from hsic_kernels.engine.fallback import BackendRetired, retrying
 from hsic_kernels.engine.plan import CACHE, Plan, key_of, remember
 
 _PLAIN = {Tensor, torch.nn.Parameter}
@@ -23,8 +24,11 @@ def evaluate(spec: Spec, inputs: Inputs) -> Tensor:
         except (RuntimeError, TypeError):  # A sparse tensor has no strides, and a list no hash.
             plan, eager = None, False
         if plan is not None:
-            output: Tensor = Node.apply((plan, inputs), *inputs)
-            return output
+            try:
+                output: Tensor = Node.apply((plan, inputs), *inputs)
+                return output
+            except BackendRetired:
+                pass
     checks.check_call(spec, inputs)
     backends.check_name(spec.backend)
     if eager and _are_plain(inputs):
@@ -59,6 +63,7 @@ def needs_of(inputs: Inputs) -> Needs:
     )
 
 
+@retrying
 def _run(spec: Spec, inputs: Inputs) -> Tensor:
     key = key_of(spec, inputs, is_grad_enabled())
     plan = CACHE.get(key) or remember(key, Plan(spec, inputs, needs_of(inputs)))
@@ -95,12 +100,15 @@ class Node(torch.autograd.Function):
         # The workspace goes with the first pass, as saved tensors do. A second one starts afresh.
         workspace = workspaces.pop() if workspaces else None
         if (
-            workspace is None
-            or is_grad_enabled()
-            or type(grad_output) is not Tensor
-            or is_intercepted((grad_output,))
+            workspace is not None
+            and not is_grad_enabled()
+            and type(grad_output) is Tensor
+            and not is_intercepted((grad_output,))
             # A hook on this very node, or a write to `.data`, can swap what was saved.
-            or _identity(x, y) != identity
+            and _identity(x, y) == identity
         ):
-            return None, *intercepted.gradients(plan.spec, inputs, plan.needs, grad_output)
-        return None, *plan.backward(inputs, workspace, grad_output)
+            try:
+                return None, *plan.backward(inputs, workspace, grad_output)
+            except BackendRetired:
+                pass
+        return None, *intercepted.gradients(plan.spec, inputs, plan.needs, grad_output)

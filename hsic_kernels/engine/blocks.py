@@ -49,7 +49,10 @@ class GramBlocks:
     def write(self, rows: slice, cols: slice, block: Tensor) -> None:
         """A block on or above the diagonal, between two of the parts from `spans`."""
         inputs = self._plan.prepare(self._inputs)
-        self.backend.gram_block(self._plan.problem, inputs, rows, cols, block)
+        try:
+            self.backend.gram_block(self._plan.problem, inputs, rows, cols, block)
+        except Exception as error:
+            self._plan.give_up(error)
 
     def block(self, rows: slice, cols: slice) -> Tensor:
         if rows.start > cols.start:

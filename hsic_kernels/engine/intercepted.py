@@ -82,7 +82,12 @@ def _capacity(spec: Spec, inputs: Inputs, needs: Needs) -> int:
     data = [t for t in inputs[:2] if t is not None]
     if all(type(size) is int for t in data for size in t.shape):
         backend, problem, _ = describe(spec, inputs, needs, real=False)
-        return backend.compile(problem).workspace_bytes
+        try:
+            return backend.compile(problem).workspace_bytes
+        except Exception:
+            if spec.backend != "auto":
+                raise
+            # The real call will meet this failure too, and go on to the next back end.
     # Any choice by a symbolic size would tie the graph to one side of it. So this is an estimate,
     # for offsets, packed rows or the median's slopes, and tiles.
     total: Any = 4096
@@ -179,7 +184,7 @@ def _functional_vjp(
 def _differentiable(revision: str, *rest: Any) -> Tensor:
     inputs, spec = Inputs(*rest[:4]), Spec.unflatten(rest[4:])
     # A back end that cannot run is an error for tensors without data too.
-    backends.choose(spec.backend, inputs.x.device, spec.kernel_x, spec.kernel_y)
+    backends.choose(spec.backend, inputs.x.device, spec.kernel_x, spec.kernel_y, check=False)
     needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in inputs)
     return cast(Tensor, _Evaluate.apply(spec, needs, _capacity(spec, inputs, needs), *inputs)[0])
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends import base
+from hsic_kernels.backends import base, trust
 from hsic_kernels.core.spec import (
     SPEC_SCHEMA,
     Inputs,
@@ -21,6 +21,7 @@ from hsic_kernels.core.spec import (
     result_type,
 )
 from hsic_kernels.engine import vmap
+from hsic_kernels.engine.fallback import retrying
 from hsic_kernels.engine.plan import Plan, plan_for
 
 Operator = Callable[..., Any]
@@ -45,7 +46,8 @@ def opaque(schema: str) -> Callable[[Operator], Operator]:
     """Defines an operator from a function whose first argument says whether the data is real."""
 
     def define(function: Operator) -> Operator:
-        operator = _register(schema, partial(function, True), "CompositeExplicitAutograd")
+        real = retrying(partial(function, True))
+        operator = _register(schema, real, "CompositeExplicitAutograd")
         torch.library.register_fake(operator, partial(function, False), lib=LIBRARY)
         return cast(Operator, operator)
 
@@ -64,6 +66,7 @@ def forward(real: bool, capacity: int, needs: Sequence[bool], *rest: Any) -> tup
         dtype = torch.float64 if spec.mode == "median" else result_type(spec, x, y)
         return base.allocate(x, result_shape(spec.mode, x, y), dtype), kept
     plan = plan_for(spec, inputs, tuple(needs))
+    trust.note_writer(kept, plan.backend)
     return plan.forward(inputs, kept if _fits(plan, kept) else plan.program.new_workspace(x)), kept
 
 
@@ -86,7 +89,7 @@ def backward(
         inputs.x.device,
     ):
         raise ValueError(f"grad_output must have the output's shape {plan.shape}, type and device")
-    if kept is not None and _fits(plan, kept):
+    if kept is not None and _fits(plan, kept) and trust.may_read(kept, plan.backend):
         # A hook on saved tensors may have moved the bytes.
         workspace = kept if kept.is_contiguous() and kept.data_ptr() % 16 == 0 else kept.clone()
     else:

@@ -5,12 +5,12 @@ allocate its outputs and run the back end's program.
 """
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends import base
+from hsic_kernels.backends import base, trust
 from hsic_kernels.backends.base import Workspace
 from hsic_kernels.core import bandwidth
 from hsic_kernels.core.estimators import Sums
@@ -22,10 +22,11 @@ from hsic_kernels.core.spec import (
     as_batch,
     result_shape,
 )
+from hsic_kernels.engine import fallback
 from hsic_kernels.engine.problem import describe, is_repeated
 
 MOST_PLANS = 512
-CACHE: dict[Hashable, "Plan"] = {}
+CACHE: dict[Hashable, "Plan"] = fallback.CACHE
 
 
 def signature(x: Any) -> Any:
@@ -46,6 +47,9 @@ def key_of(spec: Spec, inputs: Inputs, gradients: Needs | bool) -> Hashable:
 
 
 def remember(key: Hashable, plan: "Plan") -> "Plan":
+    # Inside graph capture, "auto" passes over a back end that it has yet to check.
+    if plan.spec.backend == "auto" and trust.is_capturing(plan.problem.device):
+        return plan
     if len(CACHE) >= MOST_PLANS:
         CACHE.clear()  # Plans are cheap to build, so no order of use is kept.
     CACHE[key] = plan
@@ -77,8 +81,11 @@ class Plan:
             raise ValueError(f"{tiles} is no range of the tiles of HSIC")
         if by_tiles or tiles:
             problem = problem._replace(algorithm="tiles", tiles=tiles)
-        self.spec, self.needs = spec, needs
-        self.problem, self.program = problem, self.backend.compile(problem)
+        self.spec, self.needs, self.problem = spec, needs, problem
+        try:
+            self.program = self.backend.compile(problem)
+        except Exception as error:
+            self.give_up(error)
         (x, y, *sigmas), operands = inputs, problem.operands
         # For x and y: the bytes from its first element to the end of its last, and of one element.
         self._extents = [(i, _extent(t), t.itemsize) for i, t in enumerate((x, y)) if t is not None]
@@ -105,7 +112,11 @@ class Plan:
 
     def forward(self, inputs: Inputs, workspace: Workspace) -> Tensor:
         output = base.allocate(inputs[0], self._output_shape, self._output_dtype)
-        self.program.forward(self.prepare(inputs), output, workspace)
+        inputs = self.prepare(inputs)
+        try:
+            self.program.forward(inputs, output, workspace)
+        except Exception as error:
+            self.give_up(error)
         return output
 
     def backward(
@@ -123,12 +134,22 @@ class Plan:
             gradients[side] = base.allocate(x, shape, dtype)
         for place, members in self._sigma_gradients:
             gradients[place] = base.allocate(x, (members,), torch.float64)
-        self.program.backward(self.prepare(inputs), workspace, grad_output, gradients)
+        prepared = self.prepare(inputs)
+        try:
+            self.program.backward(prepared, workspace, grad_output, gradients)
+        except Exception as error:
+            self.give_up(error)
         for place, members in self._sigma_gradients:
             sigma, total = inputs[place], gradients[place]
             total = total if sigma.numel() == members else total.sum()
             gradients[place] = total.view(sigma.shape).to(sigma.device)
         return gradients
+
+    def give_up(self, error: Exception) -> NoReturn:
+        """Raises the back end's error, or BackendRetired if another back end can serve."""
+        if fallback.retire(self.spec.backend, self.backend, self.problem.device, error):
+            raise fallback.BackendRetired(f"{error}. Another back end will serve the next call")
+        raise error
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """The inputs as the back end takes them. Usually they are the same."""

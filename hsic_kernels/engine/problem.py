@@ -31,12 +31,15 @@ def describe(
     """Checks a call, and chooses its back end and its algorithm.
 
     Also returns, for x and y, the type that it is copied to first, or None if it is read as it is.
-    Tensors that are not `real` have no address, and are taken to be aligned.
+    Tensors that are not `real` have no address, and are taken to be aligned. No back end is
+    checked for them, so another may serve the real call.
     """
     checks.check_call(spec, inputs)
     x, y, *sigmas = inputs
     kernels, data = (spec.kernel_x, spec.kernel_y), [x] if y is None else [x, y]
-    backend = backends.BACKENDS[backends.choose(spec.backend, x.device, *kernels)]
+    width = max(batch_shape(t)[2] for t in data)
+    name = backends.choose(spec.backend, x.device, *kernels, width=width, check=real)
+    backend = backends.BACKENDS[name]
     types = [_float_type(t.dtype) for t in data]
     if backend.needs_one_type(spec.mode):
         types = [torch.promote_types(*types)] * 2

@@ -1,7 +1,7 @@
 """The Triton back end for NVIDIA GPUs. Triton itself is imported on the first call."""
 
 import os
-import shutil
+import warnings
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module, metadata
@@ -33,16 +33,34 @@ def _capability(device: torch.device) -> int:
     return int(10 * card.major + card.minor)
 
 
+def _probe(capability: int) -> str | None:
+    """What Triton lacks here, found by trying."""
+    lack = "it does not import"
+    try:
+        probe = _host("probe")
+        lack = "it cannot build its driver, which takes a C compiler, Python.h and libcuda"
+        probe.build_driver()
+        lack = f"it cannot compile for compute capability {capability / 10}; try a newer Triton"
+        probe.assemble(capability)
+    except Exception as error:
+        return f"{lack} ({type(error).__name__}: {str(error).strip()[:500]})"
+    return None
+
+
 class TritonBackend(Backend):
     """`choose` gives the settings for a compute capability and a number of rows."""
 
     needs_adjacent_columns = True
+    widest = WIDEST
+    advice = (
+        " If Triton's own assembler is at fault, set TRITON_PTXAS_PATH to a newer CUDA's ptxas."
+    )
 
     def __init__(self, choose: Callable[[int, int], Settings] = look_up) -> None:
         self._choose = choose
         self._interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        self._has_compiler = any(map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang")))
         self._missing: str | None = None
+        self._probed: dict[int, str | None] = {}  # By compute capability.
         try:
             self._version = metadata.version("triton")
         except metadata.PackageNotFoundError:
@@ -58,9 +76,23 @@ class TritonBackend(Backend):
             return f"it runs on NVIDIA GPUs, and the input is on {device}"
         if (capability := _capability(device)) < 80:
             return f"it needs compute capability 8.0 or later, and {device} has {capability / 10}"
-        if not self._has_compiler:
-            return "Triton needs a C compiler to launch kernels, and found neither gcc nor clang"
-        return self._missing
+        if self._missing or self._interpreted:
+            return self._missing
+        if capability not in self._probed:
+            self._probed[capability] = lack = _probe(capability)
+            if lack:
+                warnings.warn(f"hsic_kernels cannot use Triton: {lack}", RuntimeWarning, 1)
+        return self._probed[capability]
+
+    def risk(self, device: torch.device) -> str | None:
+        if device.type != "cuda" or torch.version.hip:
+            return None
+        # These cards multiply in tensor memory. There, loops of chained products like ours are
+        # reported to be miscompiled or to race, with every release (triton-lang/triton issues 9871,
+        # 10590, 10821 and 10993). A small known answer would not show a race.
+        if (capability := _capability(device)) // 10 in (10, 11):
+            return f"Triton is reported to miscompile for compute capability {capability / 10}"
+        return None
 
     def is_emulated(self) -> bool:
         return self._interpreted
@@ -82,7 +114,7 @@ class TritonBackend(Backend):
             return CovarianceProgram(problem)
         if (d := max(x.d for x in problem.operands)) > WIDEST:
             raise ValueError(
-                f"the triton back end takes up to {WIDEST} columns, got {d}; pass backend='torch'"
+                f"the triton back end takes up to {WIDEST} columns, got {d}; pass backend='auto'"
             )
         settings = self.settings(problem.device, problem.n)
         program: Program = _host("program").TritonProgram(problem, settings)
