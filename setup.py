@@ -27,6 +27,15 @@ if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS["avx512"] = ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512vl"]
     INSTRUCTION_SETS["avx512"] += ["-mprfchw"]  # Every processor with AVX-512 has it.
 
+# It has all that csrc/cpu uses of omp.h.
+OPENMP_PROBE = """#include <omp.h>
+extern "C" int probe(int* seen) {
+#pragma omp parallel num_threads(2)
+  seen[omp_get_thread_num()] = 1;
+  return _OPENMP;
+}
+"""
+
 STABLE_ABI = "Py_LIMITED_API", "0x030A0000"
 CUDA_MODULE, CUDA_SOURCE, OLDEST_GPU = "hsic_kernels._cuda", "csrc/cuda/module.cu", 75
 # The names that TORCH_CUDA_ARCH_LIST takes besides numbers. A longer one comes before its start.
@@ -107,7 +116,7 @@ class BuildKernels(build_ext):
     """Builds what the compilers can. For the rest it leaves notes, which the package shows."""
 
     def build_extensions(self) -> None:
-        self.openmp = ["-fopenmp"] if self.has_openmp() else []
+        self.openmp = self.find_openmp()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self.build, self.extensions))
 
@@ -135,26 +144,36 @@ class BuildKernels(build_ext):
             self.notes.setdefault(note, str(error))
 
     def build_for_cpu(self, extension: Extension) -> None:
-        extension.extra_compile_args += self.openmp
-        extension.extra_link_args += self.openmp
+        extension.extra_compile_args += self.openmp[0]
+        extension.extra_link_args += self.openmp[1]
         # One source makes every library, so each needs its own folder for the object file.
         command = copy.copy(self)
         command.build_temp = os.path.join(self.build_temp, extension.name)
         command.force = True  # What an earlier build left may have had another compiler or flags.
         command.build_extension(extension)
 
-    def has_openmp(self) -> bool:
+    def find_openmp(self) -> tuple[list[str], list[str]]:
+        """The flags for compiling and for linking with OpenMP. Without it, there are none."""
+        compiling, linking = ["-fopenmp"], ["-fopenmp"]
+        if sys.platform == "darwin":
+            # Apple's clang takes the flag only in this form, and comes with no omp.h or runtime.
+            # torch has a runtime, and a second one would abort the process. So the library links
+            # to none, and finds torch's as it loads, just as it finds Python's own functions.
+            header = Path(self.build_temp, "openmp", "omp.h")
+            header.parent.mkdir(parents=True, exist_ok=True)
+            header.write_text('extern "C" int omp_get_thread_num();\n')
+            compiling, linking = ["-Xpreprocessor", "-fopenmp", f"-I{header.parent}"], []
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.cpp")
-            source.write_text("#include <omp.h>\nint probe() { return omp_get_max_threads(); }\n")
+            source.write_text(OPENMP_PROBE)
             try:
-                objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=compiling)
                 self.compiler.link_shared_object(
-                    objects, "probe.so", folder, extra_postargs=["-fopenmp"], target_lang="c++"
+                    objects, "probe.so", folder, extra_postargs=linking, target_lang="c++"
                 )
             except BUILD_ERRORS:
-                return False
-        return True
+                return [], []
+        return compiling, linking
 
 
 def main() -> None:

@@ -15,11 +15,12 @@ HOLD_OUT, INLIERS, OUTLIERS, AUGMENT, DISTORT, MODEL, DROPOUT = range(7)
 
 
 def seed_torch(*key: int, device: torch.device | None = None) -> None:
-    """Seeds torch's CPU generator from the key, and the current GPU's too if `device` is a GPU."""
+    """Seeds torch's CPU generator from the key, and that of `device` too if it is a GPU."""
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device and device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
 
 
 @lru_cache(4)

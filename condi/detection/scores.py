@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from condi import cudnn
 from condi.models import Classifier
 from condi.settings import Settings
 
@@ -183,7 +184,7 @@ def compute(
     def perturbed(name: str) -> list[Tensor]:
         """The logits and features after the input is perturbed so as to lower the score."""
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-        with torch.inference_mode(False), torch.enable_grad(), torch.backends.cudnn.flags(False):
+        with torch.inference_mode(False), torch.enable_grad(), cudnn.flags(enabled=False):
             x = embedded.clone().requires_grad_()
             (gradient,) = torch.autograd.grad(formulas[name](*outputs(x)).sum(), x)
         return outputs(embedded - epsilons[name] * gradient.sign())

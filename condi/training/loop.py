@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
+from condi import cudnn
 from condi.data.datasets import Data, hold_out
 from condi.data.progress import ProgressBar
 from condi.data.seeds import DISTORT, seed_torch, shuffled
@@ -108,9 +109,7 @@ def train(
 
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.enter_context(
-            torch.backends.cudnn.flags(torch.backends.cudnn.enabled, deterministic=True)
-        )
+        stack.enter_context(cudnn.flags(deterministic=True, benchmark=False))
         stored = (
             stack.enter_context(run.lock_for_training(resume, overwrite, is_main)) if run else None
         )

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from condi import cudnn
 from condi.data.seeds import DROPOUT, seed_torch
 from condi.errors import InputError
 from condi.models import Classifier
@@ -43,7 +44,8 @@ def _precision(settings: Settings, device: torch.device) -> torch.dtype:
         return dtype
     if device.type != "cuda":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    with torch.cuda.device(device):
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
 
 
 class Trainer:
@@ -77,6 +79,13 @@ class Trainer:
 
         The learning rate, the loss's weight and the dropout masks follow from the number `step`.
         """
+        if self.dtype != torch.bfloat16:
+            return self._step(step, batch)
+        # The backward pass is inside too, as activation checkpointing runs layers again there.
+        with cudnn.recurrent_layers_without_autocast(self.model):
+            return self._step(step, batch)
+
+    def _step(self, step: int, batch: Batch) -> dict[str, float]:
         settings, epochs_done = self.settings, step / self.steps_per_epoch
         seed_torch(DROPOUT, settings.seed, step, self.rank, device=self.device)
         inliers, labels, outliers = self._forward(batch)
