@@ -17,10 +17,19 @@ def _distances(x: Tensor, factor: float = 1, plus: float = 0) -> Tensor:
     return torch.baddbmm(rows[:, :, None] + norms[:, None, :], x, x.mT, alpha=-2 * factor)
 
 
+def _sorting_is_faster(pairs: Tensor) -> bool:
+    """On a GPU, `median` gives each member a single block, so a few members leave the chip idle."""
+    return pairs.is_cuda and len(pairs) < 32
+
+
 def _median(distances: Tensor) -> Tensor:
     n = distances.shape[1]
     rows, cols = torch.triu_indices(n, n, 1, device=distances.device)
-    return distances.flatten(1).index_select(1, rows * n + cols).median(1).values[:, None, None]
+    pairs = distances.flatten(1).index_select(1, rows * n + cols)
+    if _sorting_is_faster(pairs):
+        middle = pairs.detach().argsort(1)[:, (pairs.shape[1] - 1) // 2, None]
+        return pairs.gather(1, middle)[:, None]
+    return pairs.median(1).values[:, None, None]
 
 
 def _gram(x: Tensor, kernel: Kernel) -> Tensor:
@@ -37,6 +46,11 @@ def _gram(x: Tensor, kernel: Kernel) -> Tensor:
     return _distances(x, -0.5 / kernel.sigma**2).exp()
 
 
+def _centred(matrix: Tensor) -> Tensor:
+    rows = matrix.mean(0)
+    return matrix - (rows[:, None] + (rows - rows.mean()))
+
+
 def paper(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
     """The paper has the Gaussian kernel with a given sigma. The others get the same cubic trace."""
     if isinstance(kernel, Gaussian) and kernel.sigma is not None:
@@ -50,10 +64,14 @@ def expert(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
     classes, n, d = bank.shape
     if isinstance(kernel, Linear) and 2 * classes * d < (classes + 3) * n:
         return ((q - q.mean(0)).T @ bank).square().sum() / (classes * (n - 1) ** 2)
-    mean = _gram(bank, kernel).mean(0)
-    rows = mean.mean(0)
-    centred = mean - (rows[:, None] + (rows - rows.mean()))
+    centred = _centred(_gram(bank, kernel).mean(0))
     return (_gram(q[None], kernel)[0] * centred).sum() / (n - 1) ** 2
+
+
+def cka(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
+    """Of q and a bank's one class."""
+    k, m = (_centred(_gram(x, kernel)[0]).flatten() for x in (q[None], bank))
+    return k @ m / (k.norm() * m.norm())
 
 
 def keops(q: Tensor, bank: Tensor, kernel: Gaussian) -> Tensor:

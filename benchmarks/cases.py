@@ -65,6 +65,8 @@ def load_features(path: Path) -> tuple[Tensor, Tensor, float]:
     """Raises a ValueError unless the file has a q, a bank and a sigma that go together."""
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
+        if not isinstance(stored, dict):
+            raise TypeError(f"it holds a {type(stored).__name__}")
         q, bank, sigma = stored["q"].detach(), stored["bank"].detach(), float(stored["sigma"])
         if q.dim() != 2 or not conditional_hsic(q, bank, Gaussian(sigma)) > 0:
             raise ValueError("q must be (n, d), and the loss positive")

@@ -1,4 +1,3 @@
-import json
 import math
 import os
 import random
@@ -93,19 +92,6 @@ DEFAULTS = ["cpp", *(v for v in VARIANTS if v.removesuffix("-gpu") in ("triton",
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Emulate a GPU for every case.")
     parser.addoption("--sample", action="store_true", help="Thin every back end's accuracy cases.")
-    parser.addoption("--outcomes", help="Append each test's outcome to this file, as it comes.")
-
-
-def pytest_configure(config):
-    class Log:
-        def pytest_runtest_logreport(self, report):
-            if report.when == "call" or not report.passed:
-                line = json.dumps([report.nodeid, report.outcome, report.longreprtext[-1500:]])
-                with open(config.getoption("outcomes"), "a", encoding="utf-8") as file:
-                    print(line, file=file)
-
-    if config.getoption("outcomes") and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Log())
 
 
 def _on_stand_in(variant):

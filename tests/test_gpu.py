@@ -5,9 +5,11 @@ from functools import partial
 import hard_inputs
 import pytest
 import torch
+import toy_data
 from conftest import DEVICE, NO_CUDA, NO_TRITON
 from helpers import assert_close, randn, random_labels, value_and_gradients
 
+import condi
 from hsic_kernels import (
     IMQ,
     Gaussian,
@@ -20,7 +22,7 @@ from hsic_kernels import (
     pairwise_cka,
     reference,
 )
-from hsic_kernels.backends import BACKENDS
+from hsic_kernels.backends import BACKENDS, choose
 
 ON_GPU = DEVICE.type == "cuda"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -50,6 +52,26 @@ def step(name, x, bank):
     return torch.cat(
         [t.flatten() for t in (value.detach(), *torch.autograd.grad(value, (x, bank)))]
     )
+
+
+@pytest.mark.filterwarnings("error:hsic_kernels")
+def test_auto_takes_a_fused_back_end_and_has_no_cause_to_leave_it():
+    n = 300 if ON_GPU else 20
+    assert_close(step("auto", *inputs(n)).cpu(), step("cpp", *inputs(n, device="cpu")), 1e-4)
+    assert choose("auto", inputs(n)[0].device) != "torch" or (NO_TRITON and NO_CUDA)
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["text", "images"])
+def test_training_gives_the_same_bits_twice(tmp_path, kind):
+    files = toy_data.training_files(tmp_path, kind)
+    options = {"epochs": 2, "batch_size": 16, "outlier_batch_size": 8, "progress": False}
+    first, second = (
+        condi.train_files(*files, out=tmp_path / run, device=DEVICE.type, **options).model
+        for run in "ab"
+    )
+    assert next(first.parameters()).device.type == DEVICE.type
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
 def test_it_agrees_with_the_cpu(name):

@@ -1,146 +1,103 @@
-"""Builds the project, tests it on the GPU at hand, and times it, within 8 minutes and offline.
+"""Builds the project, tests it on the GPU at hand, and times it, offline.
 
-Whatever fails or runs out of time is recorded, and the rest goes on.
+Whatever fails is recorded, and the rest goes on. Run again, it does only what has not yet passed
+with the same code. docs/gpu-check.md has the stages.
 """
 
-import json
+import argparse  # Not click: this process must start whatever packages the machine lacks.
 import os
-import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import click
-
-from benchmarks.gpu import plans
-from benchmarks.gpu.worker import has_error, run_cases, run_until
-
-_TESTING_SHARE = 0.65  # Of the time. Timing takes the rest, with nothing else running.
-_TOOLS = "memcheck", "racecheck"
+from benchmarks.gpu import machine, plans, report, sanitizer, targets
+from benchmarks.gpu.results import FOLDER, Results, has_error, path_for
+from benchmarks.gpu.schedule import Schedule, say
 
 
-def build(deadline: float) -> dict[str, Any]:
-    install = "-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-index", "-e", "."
-    status, output = run_until(deadline, *install)
-    return {"status": status} | ({} if status == 0 else {"error": output})
-
-
-def run_tests(arguments: list[str], workers: int, deadline: float) -> dict[str, Any]:
-    """Outcomes are logged as they come, so those before the deadline count."""
-    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as log:
-        command = "-m", "pytest", "-q", f"-n{workers}", f"--outcomes={log.name}", *arguments
-        status, output = run_until(deadline, *command, OMP_NUM_THREADS="1")
-        outcomes = [json.loads(line) for line in log if line.endswith("\n")]
-    result: dict[str, Any] = dict(Counter(outcome for _, outcome, _ in outcomes))
-    result["failures"] = [[test, why] for test, outcome, why in outcomes if outcome == "failed"]
-    return result | ({} if status == 0 else {"error": "out of time" if status is None else output})
-
-
-def sanitize(tool: str, device: str, backend: str, deadline: float) -> dict[str, Any]:
-    """Has one of compute-sanitizer's tools watch this project's CUDA kernels on small cases."""
-    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    path = os.pathsep.join([os.path.join(home, "bin"), os.environ.get("PATH", "")])
-    if not (program := shutil.which("compute-sanitizer", path=path)):
-        return {"not run": "compute-sanitizer was not found in CUDA_HOME or on the PATH"}
-    status, output = run_until(
-        deadline,
-        *("-m", "benchmarks.gpu.tour", device, backend),
-        under=[program, "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=hsic"],
-        # With its cache, torch would hide where each tensor ends.
-        PYTORCH_NO_CUDA_MEMORY_CACHING="1",
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    add, usual = parser.add_argument, [stage for stage in plans.STAGES if stage != "sweep"]
+    add(
+        "--stages", nargs="+", choices=plans.STAGES, default=usual, help="All but sweep by default."
     )
-    if status == 0:
-        return {"summary": output.strip().split("\n")[-1]}
-    return {"error": "out of time" if status is None else output}
-
-
-def show(results: dict[str, Any]) -> None:
-    for record in results["measurements"]:
-        print(json.dumps(record["case"]), _brief({k: v for k, v in record.items() if k != "case"}))
-    for test, why in results.get("tests", {}).get("failures", [])[:10]:
-        print(f"FAILED {test}: {why.strip().splitlines()[-1]}")
-    for stage in "environment", "build", "tests", *_TOOLS:
-        if stage in results:
-            print(f"{stage}: {_brief(results[stage])}")
-    for target in results.get("targets", []):
-        verdict = {True: "met", False: "MISSED", None: "not measured"}[target["met"]]
-        print(
-            f"{_brief(target['measured'])} {target['what']}. Target {target['target']}: {verdict}"
-        )
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, dict):
-        shown = (k for k in value if k not in ("failures", "case") and not k.endswith("_error"))
-        return "{" + ", ".join(f"{key}: {_brief(value[key])}" for key in shown) + "}"
-    return f"{value:.3g}" if isinstance(value, float) else str(value).strip().split("\n")[-1][-200:]
-
-
-@click.command(help=__doc__)
-@click.option(
-    "--out",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="gpu-results.json",
-    show_default=True,
-)
-@click.option("--sweep", is_flag=True, help="Time other launch settings instead.")
-@click.option("--seconds", type=click.IntRange(1), default=470, show_default=True)
-@click.option("--build/--no-build", "builds", default=True, help="Install it, as editable, first.")
-@click.option("--rehearse", is_flag=True, help="Try this command on the CPU, at tiny sizes.")
-def main(out: Path, sweep: bool, seconds: int, builds: bool, rehearse: bool) -> None:
-    start, results = time.monotonic(), {}
-    middle, end = start + _TESTING_SHARE * seconds, start + seconds
-    plan, device = (plans.sweep if sweep else plans.check)(rehearse), "cpu" if rehearse else "cuda"
-    os.environ["TRITON_INTERPRET"] = str(int(rehearse))
-    if not out.parent.is_dir():
-        raise click.BadParameter(f"there is no folder {out.parent}", param_hint="--out")
-
-    def record(stage: str, result: Any) -> None:
-        results[stage] = result
-        out.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-
-    click.echo("Building." if builds else "Starting.", err=True)
-    built = build(middle) if builds else None
-    (environment,) = run_cases([["environment"]], device, 0, end)
-    if has_error(environment):
-        raise click.ClickException(f"it cannot use a GPU here: {_brief(environment['error'])}")
-    record("environment", environment)
-    if built:
-        record("build", built)
-
-    # Compiling takes most of the time, so other processes fill the caches while the tests run.
-    cores = os.cpu_count() or 1
-    warming = 0 if rehearse else max(cores // 4, 1) if plan.tests else min(cores, 8)
-    small = [case for case in plan.cases if case[0] in ("speed", "throughput", "setting")]
-    click.echo("Testing." if plan.tests else "Compiling.", err=True)
-    with ThreadPoolExecutor(warming + len(_TOOLS)) as pool:
-        watched = {
-            tool: pool.submit(sanitize, tool, device, "cuda", middle)
-            for tool in _TOOLS
-            if plan.tests and "cuda" not in environment["absent"]
-        }
-        for first in range(warming):
-            pool.submit(run_cases, small[first::warming], device, 1, middle)
-        if plan.tests:
-            record(
-                "tests", run_tests(plan.tests, 0 if rehearse else min(cores - warming, 12), middle)
+    add("--contenders", nargs="+", choices=plans.CONTENDERS, default=plans.CONTENDERS)
+    add("--seconds", type=float, default=540, help="It stops after so many. By default 540.")
+    add("--out", type=Path, help="By default the card's file in benchmarks/results.")
+    add("--no-build", action="store_true", help="Use the native libraries that are there.")
+    add("--rehearse", action="store_true", help="Try this command on the CPU, at tiny sizes.")
+    add("--show", type=Path, metavar="FILE", help="Only print the summary of these results.")
+    options = parser.parse_args(arguments)
+    if options.rehearse:
+        options.out = options.out or Path("gpu-results.json")
+        if options.out.resolve().is_relative_to(FOLDER.resolve()):
+            parser.error(
+                "benchmarks/results is for measurements, so give a rehearsal another --out"
             )
-    for tool, outcome in watched.items():
-        record(tool, outcome.result())
+    if options.out and not options.out.parent.is_dir():
+        parser.error(f"there is no folder {options.out.parent}")
+    if options.show and not options.show.is_file():
+        parser.error(f"there is no file {options.show}")
+    return options
 
-    click.echo("Timing.", err=True)
-    record("measurements", run_cases(plan.cases, device, plan.rounds, end))
-    if not sweep:
-        record("targets", plans.targets(results["measurements"]))
-    show(results)
-    print(f"Wrote {out} after {time.monotonic() - start:.0f} s.")
+
+def _open(path: Path, run: dict[str, object] | None = None) -> Results:
+    try:
+        results = Results(path)
+    except (ValueError, KeyError, TypeError):
+        sys.exit(f"{path} does not hold results of this command.")
+    try:
+        if run:
+            results.begin(run)
+    except (ValueError, OSError) as error:
+        sys.exit(f"Cannot write the results: {error}")
+    return results
+
+
+def _check(options: argparse.Namespace, scratch: Path) -> int:
+    start, device = time.monotonic(), "cpu" if options.rehearse else "cuda"
+    os.environ.update(machine.variables(options.rehearse, scratch))
+    for stage in options.stages:
+        if missing := machine.missing(stage):
+            say(f"The stage {stage} will not run, as it needs {' and '.join(missing)}.")
+    if "sanitizer" in options.stages and not sanitizer.find():
+        say("The stage sanitizer will not run, as it needs compute-sanitizer.")
+    try:
+        run = machine.describe(device, start + options.seconds)
+    except RuntimeError as error:
+        sys.exit(f"It cannot use a GPU here: {error}")
+    results = _open(options.out or path_for(run["card"]), run)
+    say(f"Checking {run['card']}, into {results.path}.")
+
+    def build(deadline: float) -> None:
+        if not options.no_build:
+            run["build"] = machine.build(run.get("capability", "9.0"), deadline)
+
+    jobs = [
+        x for x in plans.JOBS if x.stage in options.stages and x.contender in options.contenders
+    ]
+    seconds = start + options.seconds - time.monotonic()
+    Schedule(jobs, results, device, seconds, scratch).run(build)
+    run["seconds"] = round(time.monotonic() - start)
+    results.save(targets=targets.targets(results), winners=targets.winners(results))
+    print(report.report(results))
+    print(f"Wrote {results.path} after {run['seconds']} s.")
     # A setting that does not fit the card is a finding of the sweep, not a failure.
-    sys.exit(has_error(results) or (not sweep and any(map(has_error, results["measurements"]))))
+    records = [results.get(job) for job in jobs if "changes" not in job.arguments]
+    if has_error(run) or any(map(has_error, records)):
+        return 1
+    return 3 if any(not record or "unfinished" in record for record in records) else 0
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parse(arguments)
+    if options.show:
+        print(report.report(_open(options.show)))
+        return 0
+    with tempfile.TemporaryDirectory() as scratch:
+        return _check(options, Path(scratch))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,115 +1,157 @@
-"""What is measured, and the targets that it is held to on an H100."""
+"""The jobs of each stage. Within a stage, those that tell the most come first."""
 
-from statistics import geometric_mean
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from benchmarks.gpu.worker import Case
+FUSED = "triton", "cuda"
+BACKENDS = *FUSED, "torch"
+BASELINES = "eager", "compiled", "paper"
+CONTENDERS = "auto", *BACKENDS, *BASELINES
 
-# (classes, n, d)
+Arguments = dict[str, Any]
+
+
+class Job(NamedTuple):
+    stage: str
+    contender: str
+    task: str  # A method of measurements.Bench, or "tests" or "sanitize".
+    arguments: Arguments
+
+    def __str__(self) -> str:
+        return f"{self.stage}, {self.contender}: {label(self.task, self.arguments)}"
+
+
+def label(task: str, arguments: Arguments) -> str:
+    """As in "(1, 256, 128) median"."""
+    rest = dict(arguments)
+    shape = tuple(rest.pop(key) for key in ("classes", "n", "d") if key in rest)
+    words = (v if isinstance(v, str) else f"{key}={v}" for key, v in rest.items())
+    return " ".join([str(shape) if shape else task, *words])
+
+
+def case(classes: int, n: int, d: int, **changes: str) -> Arguments:
+    """`changes` are fields of benchmarks.cases.Case, or `function`, which is "cka" or "bank"."""
+    return {"classes": classes, "n": n, "d": d, **changes}
+
+
+def _both_bandwidths(*cases: Arguments) -> list[Arguments]:
+    return [each | change for each in cases for change in ({}, {"kernel": "median"})]
+
+
+# The geometric means are taken over these.
 SHAPES = [
-    (1, 256, 128),
-    (1, 512, 512),
-    (20, 64, 128),
-    (100, 256, 128),
-    (16, 512, 512),
-    (1, 3072, 128),
+    case(1, 256, 128),
+    case(1, 512, 512),
+    case(20, 64, 128),
+    case(100, 256, 128),
+    case(16, 512, 512),
+    case(1, 3072, 128),
 ]
+AT_PEAK = case(1, 16384, 256, dtype="bfloat16")
+MATRIX_RATE = {"dtype": "bfloat16"}
+MILLION = case(1, 1_000_000, 128)
+_MIDDLE, _LARGE, _WIDE = case(1, 4096, 256), case(1, 16384, 256), case(1, 256, 100_000)
+_CKA = {"function": "cka", "dtype": "bfloat16"}
 
-_CUDA_LATENCY, _CUDA_THROUGHPUT = SHAPES[0], ("float32", 1, 8192, 256)
+_SMOKE = [
+    case(1, 300, 70),
+    case(1, 300, 70, kernel="median", task="both"),
+    case(3, 100, 70, features="clustered"),
+    case(1, 100, 70, dtype="float64"),
+    case(1, 100, 70, **_CKA),
+    case(3, 100, 70, function="bank"),
+]
+_MAIN = [
+    *_both_bandwidths(*SHAPES, _MIDDLE, _LARGE, _WIDE),
+    AT_PEAK,
+    _MIDDLE | {"features": "clustered"},
+    _MIDDLE | {"features": "collapsed"},
+    _MIDDLE | {"dtype": "float64"},
+    case(1, 512, 4096, **_CKA),
+    case(100, 256, 128, function="bank"),
+]
+_OTHERS = [
+    *_both_bandwidths(case(1, 64, 1), case(1, 64, 128), case(1, 1024, 128), case(1, 4096, 1)),
+    *_both_bandwidths(case(1, 64, 100_000), case(1, 512, 100_000), case(1, 2048, 10_000)),
+    case(1, 64, 1_000_000),
+    *_both_bandwidths(*(case(20, 256, 128, features=x) for x in ("clustered", "collapsed"))),
+    *(_MIDDLE | {"kernel": "median", "features": x} for x in ("clustered", "collapsed")),
+    *_both_bandwidths(case(1, 512, 512, dtype="float64"), case(1, 1024, 128, task="both")),
+    _MIDDLE | _CKA,
+    case(1, 512, 4096, kernel="linear", **_CKA),
+    case(1000, 512, 512, function="bank"),
+    case(1, 32768, 128),
+    *_both_bandwidths(case(1, 65536, 128), case(1, 65536, 1)),
+]
+_COMPILED = [*SHAPES, _MIDDLE, _LARGE, *(x | {"kernel": "median"} for x in (SHAPES[0], _MIDDLE))]
+_PROFILED = [
+    *_both_bandwidths(SHAPES[0], SHAPES[3], _MIDDLE, _WIDE),
+    _LARGE,
+    AT_PEAK,
+    _MIDDLE | {"features": "clustered"},
+    _MIDDLE | {"dtype": "float64"},
+]
+SUITE_PARTS = 8
 
-_SQUARES = [(64, 4), (64, 8), (128, 8)]
-_OBLONGS = [(64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8)]
-_STEPS = [(32, 3), (64, 2), (64, 3)]
+
+def _timings(stage: str, cases: list[Arguments]) -> Iterator[Job]:
+    for each in cases:
+        contenders = ["auto", *FUSED, "eager"]
+        contenders += ["torch"] * (stage == "speed" and each["n"] <= 4096)
+        contenders += ["compiled"] * (each in _COMPILED) + ["paper"] * (each in SHAPES)
+        yield from (Job(stage, name, "time", each) for name in contenders)
 
 
-class Plan(NamedTuple):
-    cases: list[Case]
-    tests: list[str]  # Arguments for pytest.
-    rounds: int
-
-
-def check(rehearse: bool) -> Plan:
-    if rehearse:
-        cases = [["matrix_rate", "bfloat16", 64], ["speed", 2, 12, 3]]
-        cases += [["throughput", "bfloat16", 1, 12, 40, name] for name in ("triton", "cuda")]
-        cases += [["memory", 12, 3], ["bank", 2, 8, 3, 4]]
-        return Plan(cases, ["tests/test_gpu.py"], 1)
-    cases = [["matrix_rate", dtype, 8192] for dtype in ("bfloat16", "float32")]
-    cases += [["speed", *shape] for shape in SHAPES]
-    cases += [["throughput", dtype, 1, 16384, 256, "triton"] for dtype in ("bfloat16", "float32")]
-    cases += [["throughput", *_CUDA_THROUGHPUT, name] for name in ("cuda", "triton")]
-    return Plan(
-        [*cases, ["bank", 1000, 512, 512, 256], ["memory", 1_000_000, 128]],
-        ["tests", "-k", "gpu"],
-        7,
-    )
-
-
-def sweep(rehearse: bool) -> Plan:
-    if rehearse:
-        return Plan([["setting", "backward", {"cols": 16}, "float32", 1, 12, 3]], [], 1)
-    squares = [
-        {"rows": side, "cols": side, "warps": warps, "depth": depth, "stages": stages}
-        for side, warps in _SQUARES
-        for depth, stages in _STEPS
+def _sweep() -> Iterator[Job]:
+    steps = [(32, 3), (32, 4), (64, 2), (64, 3)]
+    squares = [{"warps": w, "depth": depth, "stages": s} for w in (4, 8) for depth, s in steps]
+    products = [
+        {"rows": rows, "cols": cols, "chunk": chunk, "warps": warps, "stages": stages}
+        for rows, chunk, warps in [(64, 64, 4), (64, 128, 4), (128, 64, 8), (128, 128, 8)]
+        for cols, stages in steps[::3]
     ]
-    oblongs = [
-        {"rows": r, "cols": c, "warps": warps, "depth": depth, "chunk": depth, "stages": stages}
-        for r, c, warps in _OBLONGS
-        for depth, stages in _STEPS
-    ]
+    large, wide, classes = case(1, 8192, 256), case(1, 1024, 1024), case(100, 512, 512)
     trials = [
-        ("forward", squares, (1, 8192, 256)),
-        ("backward", oblongs, (1, 8192, 256)),
-        ("mean", squares, (100, 512, 512)),
-        ("backward", oblongs, (1, 1024, 1024)),
+        (large, {"forward": squares, "backward": products}),
+        (wide, {"backward": products}),
+        (classes, {"mean": squares}),
     ]
-    cases = [
-        ["setting", field, changes, dtype, *shape]
-        for dtype in ("float32", "bfloat16")
-        for field, candidates, shape in trials
-        for changes in candidates
-    ]
-    return Plan(cases, [], 3)
+    for dtype in "float32", "bfloat16":
+        for shape, candidates in trials:
+            shipped = shape | {"dtype": dtype}
+            yield Job("sweep", "triton", "setting", shipped)
+            for tiling, changes in candidates.items():
+                for each in changes:
+                    changed = shipped | {"tiling": tiling, "changes": each}
+                    yield Job("sweep", "triton", "setting", changed)
 
 
-def targets(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A target whose cases did not all give a figure is neither met nor missed."""
-
-    def of(*start: object) -> list[dict[str, Any]]:
-        return [record for record in records if tuple(record["case"][: len(start)]) == start]
-
-    def speedup(baseline: str) -> float | None:
-        ratios = [record.get("triton", {}).get(f"times_{baseline}") for record in of("speed")]
-        return geometric_mean(ratios) if ratios and all(ratios) else None
-
-    def figure(key: str, *start: object) -> Any:
-        return next((record.get(key) for record in of(*start)), None)
-
-    rate, peak = (figure("flops_per_second", k, "bfloat16") for k in ("throughput", "matrix_rate"))
-    memory = figure("bytes_beyond_inputs_and_gradients", "memory")
-    latency = (figure("cuda", "speed", *_CUDA_LATENCY) or {}).get("seconds")
-    cuda_rate = figure("flops_per_second", "throughput", *_CUDA_THROUGHPUT, "cuda")
-    single_peak = figure("flops_per_second", "matrix_rate", "float32")
-    found = [
-        ("times the paper's formulation", speedup("paper"), 10, 1),
-        ("times torch.compile", speedup("compiled"), 3, 1),
-        ("of the bfloat16 matrix rate", rate and peak and rate / peak, 0.5, 1),
-        ("GiB beyond inputs and gradients", memory and memory / 2**30, 2, -1),
-        ("microseconds for cuda at n = 256", latency and latency * 1e6, 60, -1),
-        (
-            "of the float32 rate for cuda",
-            cuda_rate and single_peak and cuda_rate / single_peak,
-            0.6,
-            1,
-        ),
-    ]
-    return [
-        {
-            "what": what,
-            "measured": got,
-            "target": goal,
-            "met": None if got is None else sign * (got - goal) >= 0,
-        }
-        for what, got, goal, sign in found
-    ]
+JOBS = [
+    *(Job("smoke", name, "check", each) for each in _SMOKE for name in BACKENDS),
+    *(
+        Job("sanitizer", name, "sanitize", {"tool": tool})
+        for tool in ("memcheck", "racecheck")
+        for name in FUSED
+    ),
+    *(Job("tests", name, "tests", {"tier": "calls"}) for name in (*BACKENDS, "auto")),
+    *(
+        Job("tests", name, "tests", {"tier": "sample", "part": part, "parts": parts})
+        for name, parts in zip(BACKENDS, (3, 1, 1), strict=True)
+        for part in range(parts)
+    ),
+    *(Job("speed", "eager", "matrix_rate", {"dtype": x}) for x in ("float32", "float64")),
+    Job("speed", "eager", "matrix_rate", MATRIX_RATE),
+    Job("speed", "eager", "copy_rate", {}),
+    *_timings("speed", _MAIN),
+    *(Job("kernels", name, "profile", each) for each in _PROFILED for name in FUSED),
+    *(Job("training", "auto", "train", {"kind": kind}) for kind in ("text", "images")),
+    *_timings("sizes", _OTHERS),
+    Job("memory", "auto", "memory", MILLION),
+    *(
+        Job("suite", name, "tests", {"tier": "rest", "part": part, "parts": SUITE_PARTS})
+        for part in range(SUITE_PARTS)
+        for name in BACKENDS
+    ),
+    *_sweep(),
+]
+STAGES = list(dict.fromkeys(job.stage for job in JOBS))
