@@ -26,8 +26,15 @@ from hsic_kernels.engine import blocks, plan
 # The most that one block may ask for.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA"}
-MULTIPLYING = {"sum_tiles", "pull", "store_tiles", "store_block"}
+MULTIPLYING = {"measure", "sum_tiles", "weigh", "pull", "store_tiles", "store_block"}
 RUN = launch.run
+
+
+class Forgetful(dict):
+    """So that Triton is asked about every launch."""
+
+    def get(self, key):
+        return None
 
 
 class CompileOnly(TritonBackend):
@@ -43,6 +50,7 @@ class CompileOnly(TritonBackend):
         launch.run, BACKENDS["triton"] = self.compile_kernel, self
         private.current_device, private.current_stream = lambda: None, lambda index: 0
         private.triton_launcher = lambda compiled, programs: lambda stream, arguments: None
+        launch.COMPILED = Forgetful()
         plan.CACHE.clear()
         for recordings in bank._enqueue, bank._mean, program._block_pass:
             recordings.cache_clear()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import contextmanager
+from functools import lru_cache
 from unittest import mock
 
 import numpy as np
@@ -17,32 +18,40 @@ from hsic_kernels.backends.triton.settings import Products, Settings, Tiling, wi
 BUILDER = interpreter.interpreter_builder
 
 
-def products(forward, backward):
+def products(square, backward):
     """The fields of Settings that hold these tilings."""
     return {
-        name: Products(*(with_halves(tiling, halves) for tiling in (forward, forward, backward)))
-        for name, halves in (("single", 1), ("split", 2))
+        name: Products(*(with_halves(tiling, halves) for tiling in (*[square] * 3, backward)))
+        for halves, name in enumerate(["exact", "single", "split"])
     }
 
 
 def quick(capability, n):
     """The interpreter's time goes mostly by operations, so these tiles fit n, not a GPU. Above 128
-    rows the forward ones are smaller: it takes three strips for a tile to have a mirror image."""
-    side = min(max(1 << (n - 1).bit_length(), 16), 256)
-    forward, exact = side if n <= 128 else 64, min(side, 64)
-    single, split = products(
-        Tiling(forward, forward, depth=64), Tiling(side, side, depth=64)
-    ).values()
-    square = Tiling(exact, exact, chunk=128, step=min((1 << 16) // exact**2, 32))
-    strip = Tiling(side, side, chunk=256, step=2)
+    rows they are smaller: it takes three strips for a tile to have a mirror image. With one tile,
+    64 columns count as wide."""
+    whole = min(max(1 << (n - 1).bit_length(), 16), 512)
+    side = whole if n <= 128 else whole // 4
+    square = Tiling(side, side, depth=64, chunk=32, pairs=side)
+    strip = Tiling(whole, whole, chunk=256, step=2)
     return Settings(
-        1, single, split, True, strip, strip, square, square, dataclasses.replace(strip, chunk=32)
+        programs=2,
+        **products(square, Tiling(min(whole, 256), side, chunk=64)),
+        together=True,
+        pack=strip,
+        collect=strip,
+        square=Tiling(whole, whole),
+        ties=Tiling(whole, whole, chunk=64),
+        bank=dataclasses.replace(strip, chunk=32),
+        narrowest_slice=32,
+        stored_from=(32, 0),
     )
 
 
 def speed_up():
-    """Drops two costs that change no result, and three quarters of the time with them: overflow
-    checks whose outcome it ignores, and setting the language up again for every nested call."""
+    """Drops costs that change no result, and most of the time with them: overflow checks whose
+    outcome it ignores, setting the language up for every nested call, and working out again what
+    follows from a type."""
     BUILDER.options = dataclasses.replace(BUILDER.options, sanitize_overflow=False)
     # numpy's threads spin between small products, which starves other test processes.
     ThreadpoolController().select(internal_api="openblas").limit(limits=1)
@@ -56,6 +65,26 @@ def speed_up():
 
     interpreter._patch_lang = set_up_once
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+    to_numpy, describe, known = interpreter._get_np_dtype, tl.tensor.__init__, {}
+    numpy_types = {}
+
+    def numpy_type(kind):
+        if (name := kind.scalar.name) not in numpy_types:
+            numpy_types[name] = to_numpy(kind)
+        return numpy_types[name]
+
+    def describe_once(self, handle, kind):
+        shape = tuple(kind.shape) if kind.is_block() else ()
+        if shape not in known:
+            describe(self, handle, kind)
+            known[shape] = self.shape, self.numel
+        self.handle, self.type, self.dtype = handle, kind, kind.scalar
+        self.shape, self.numel = known[shape]
+
+    interpreter._get_np_dtype, tl.tensor.__init__ = numpy_type, describe_once
+    semantic = interpreter.interpreter_semantic
+    semantic.scalar_constant = lru_cache(1024, typed=True)(semantic.scalar_constant)
 
 
 def _truncate(values, largest):
@@ -80,7 +109,11 @@ def tensor_core_product(a, b, total):
 def tensor_cores():
     """Products round as on a GPU. By itself, the interpreter would flatter them."""
 
-    def dot(a, b, total, *_):
+    plain = BUILDER.create_dot
+
+    def dot(a, b, total, *rest):
+        if a.data.dtype == np.float64:
+            return plain(a, b, total, *rest)
         return interpreter.TensorHandle(tensor_core_product(a.data, b.data, total.data), tl.float32)
 
     with mock.patch.object(BUILDER, "create_dot", dot):
@@ -107,7 +140,9 @@ def strictly():
 
     def checked_load(pointers, mask, other, *rest):
         check(pointers, mask)
-        if other is None and pointers.get_element_ty() in (tl.float32, tl.float64):
+        # The interpreter itself takes a single 0 for no `other`.
+        is_open = other is None and pointers.data.size > 1
+        if is_open and pointers.get_element_ty() in (tl.float32, tl.float64):
             # A GPU leaves anything there.
             kind = pointers.get_element_ty()
             junk = np.full(pointers.data.shape, np.nan, interpreter._get_np_dtype(kind))

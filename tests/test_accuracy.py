@@ -179,3 +179,13 @@ def test_kernel_functions_entry_by_entry(backend, kernel, dtype, tolerance):
     x = torch.arange(161, dtype=dtype) / 16
     got, expected = gram(x, kernel, backend=backend)[0], reference.gram(x, kernel)[0]
     assert ((got - expected).abs() <= tolerance * (1 - expected.log()) * expected).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("n", "d"), [(90, 12), (24, 1100)])
+@pytest.mark.parametrize("narrow", [False, True])
+def test_trained_features_in_tight_classes(backend, narrow, n, d, dtype):
+    classes = torch.randint(10, (n,), generator=torch.Generator().manual_seed(0))
+    x, y = (randn(2, 10, d)[:, classes] + 0.02 * randn(2, n, d, seed=1)).to(dtype)
+    kernel = Gaussian(0.03 * d**0.5 if narrow else None)
+    assert_matches_reference("hsic", (x, y), backend, [True, False], kernel=kernel)

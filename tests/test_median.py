@@ -45,6 +45,30 @@ def test_distances_closer_together_than_float32_can_tell(backend):
     assert_rule(torch.eye(150) + 1e-8 * randn(150, 150), backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_rows_whose_distances_are_all_alike(backend, dtype):
+    x = randn(40, 1500).to(dtype)
+    expected = reference.median_sigma(x.double())
+    assert_close(median_rule(x[None], backend)[0], expected, 1e-12)
+
+
+def test_rows_that_differ_by_the_least_that_float32_can(backend):
+    steps = torch.randint(40, (60, 2), generator=torch.Generator().manual_seed(0))
+    x = torch.cat([torch.ones(60, 1), steps * 2.0**-149], 1)
+    sigma = reference.median_sigma(x.double()).item()
+    assert median_rule(x[None], backend).item() == pytest.approx(sigma, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_median_inside_a_tight_cluster(backend, seed):
+    # Just over half the pairs lie in one cluster, so a sample may well take the other distances for
+    # typical. The rest are a second tight cluster, far from the centre.
+    x = randn(60, 6, seed=seed) * 1e-2
+    x[torch.randperm(60, generator=torch.Generator().manual_seed(seed))[:24]] += 1
+    assert_rule(x, backend)
+    assert_matches_reference("hsic", (x, x.roll(1, 1) + 1e-2 * randn(60, 6, seed=9)), backend)
+
+
 def test_distances_over_many_orders_of_magnitude(backend):
     # Confident predictions differ by amounts whose squares float32 cannot hold.
     logits = 10 * randn(150, 3)

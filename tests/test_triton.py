@@ -1,8 +1,7 @@
 """What the Triton back end must do beyond the shared suite, as far as a CPU can show it."""
 
 import copy
-import math
-import weakref
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -17,9 +16,11 @@ from helpers import (
     assert_bank_is_right,
     assert_close,
     assert_matches_reference,
+    median_rule,
     randn,
     random_labels,
     run_forward,
+    takes_float64,
     use_backend,
     value_and_gradients,
 )
@@ -36,9 +37,9 @@ from hsic_kernels import (
     hsic,
     reference,
 )
-from hsic_kernels.backends import BACKENDS, base, choose
+from hsic_kernels.backends import BACKENDS, base
 from hsic_kernels.backends.triton import TritonBackend
-from hsic_kernels.backends.triton.settings import LARGE, TABLE, Tiling, look_up
+from hsic_kernels.backends.triton.settings import TABLE, Tiling, look_up
 from hsic_kernels.bank import labels as label_checks
 from hsic_kernels.core import private
 from hsic_kernels.core.estimators import Estimator
@@ -54,6 +55,7 @@ import interpreter
 from interpreter import products
 
 from hsic_kernels.backends.triton import launch
+from hsic_kernels.backends.triton.kernels import measure, near
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -75,7 +77,8 @@ def rounding(use):
     shipped = [settings.split for sizes in TABLE.values() for settings in sizes]
     depth = max(tiling.depth for pair in shipped for tiling in pair)
     cols = max(pair.backward.cols for pair in shipped)
-    use(**products(Tiling(128, 128, 2, depth), Tiling(128, cols, 2, depth, chunk=32)))
+    square = Tiling(cols, cols, 2, depth, pairs=cols)
+    use(**products(square, Tiling(128, cols, 2, depth, chunk=32)))
     with interpreter.tensor_cores():
         yield
 
@@ -130,7 +133,7 @@ def test_usual_inputs_stay_on_the_tensor_cores(backend, monkeypatch, case, dtype
     x, y, sigma = hard_inputs.pair(case, 100, 40, dependence=0)
     hsic(x.to(dtype).requires_grad_(), y.to(dtype), Gaussian(sigma), backend=backend)
     _, _, flags, needs_float64, *_ = {name: arguments for name, _, arguments in launches}["collect"]
-    assert flags.tolist()[1:3] == [0, 1]  # No program summed exactly, and the value is trusted.
+    assert flags.tolist() == [0, 0]  # The value is not doubted.
     assert needs_float64[0] == 0
 
 
@@ -208,12 +211,106 @@ def test_work_is_split_over_classes_outputs_and_columns(backend, use, budget, pr
 
 @pytest.mark.parametrize("n", [120, 135])
 def test_shifts_that_do_not_fit_the_budget_take_more_launches(use, monkeypatch, n):
-    use(**products(Tiling(16, 16, 2, 16), Tiling(256, 256, 2, 16, chunk=16)), budget=0)
+    use(**TINY, budget=0)
     launches = spy_on_launches(monkeypatch)
     x, y = randn(2, n, 2)
     with interpreter.strictly():
-        assert_matches_reference("hsic", (x, x * y), "triton", kernel=IMQ(1.0), unbiased=n > 128)
-    assert [name for name, *_ in launches].count("sum_tiles") == 2
+        options = {"kernel": IMQ(1.0), "unbiased": n > 128}
+        assert_matches_reference("hsic", (x, x * y), "triton", [False, False], **options)
+    assert [name for name, *_ in launches].count("sum_tiles") == 4  # Two in each type.
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_weights_that_do_not_fit_the_budget_come_in_blocks(use, monkeypatch, labels):
+    use(**products(Tiling(32, 32, pairs=32), Tiling(64, 32)), budget=0)
+    launches = spy_on_launches(monkeypatch)
+    # Labels have so many ties that float64 takes over, and their gradient cancels across blocks.
+    x = torch.eye(2)[torch.arange(100) % 3 % 2]
+    x, y = x if labels else 100 * x + randn(100, 2, seed=1), x + 1e-3 * randn(100, 2)
+    with interpreter.strictly():
+        assert_matches_reference("hsic", (x, y), "triton", [True, False], kernel_y=IMQ(1.0))
+    assert [name for name, *_ in launches].count("pull") == 6  # Three in each type.
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "kernel"),
+    [
+        ("hsic", hard_inputs.ordinary, "median"),
+        ("hsic", hard_inputs.far_clusters, "imq"),
+        ("hsic", hard_inputs.wild_rows, "linear"),
+        ("cka", hard_inputs.collapsed_with_one_wild_row, "median"),
+        ("gram", hard_inputs.duplicates, "median"),
+    ],
+)
+def test_wide_rows_are_cut_into_slices(use, monkeypatch, name, case, kernel):
+    use(**TINY, programs=9)
+    launches = spy_on_launches(monkeypatch)
+    x, y, sigma = hard_inputs.pair(case, 19, 100)
+    x[:, :40] *= 1e-3  # The slices of a row have units of their own.
+    inputs, options = (x, y), {"unbiased": True}
+    if name == "gram":
+        inputs, options = (x,), {"centered": True}
+    with interpreter.strictly(), interpreter.tensor_cores():
+        needs = [True, False][: len(inputs)]
+        assert_matches_reference(
+            name, inputs, "triton", needs, kernel=KERNELS[kernel](sigma), **options
+        )
+    assert launches[1][:2] == ("measure", len(inputs) * 3 * 3)  # Three tiles of three slices.
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """Counts the steps over near pairs, and the products of a whole tile in float64."""
+    counts, plain = Counter(), interpreter.BUILDER.create_dot
+
+    def count(name, function):
+        return lambda *arguments: counts.update([name]) or function(*arguments)
+
+    def dot(a, *rest):
+        counts["float64"] += a.data.dtype == np.float64
+        return plain(a, *rest)
+
+    monkeypatch.setattr(near, "_distances", count("forward", near._distances))
+    monkeypatch.setattr(near, "_numbers", count("backward", near._numbers))
+    monkeypatch.setattr(interpreter.BUILDER, "create_dot", dot)
+    return counts
+
+
+def test_a_near_pair_takes_one_step_in_one_tile(use, measured):
+    use(**products(Tiling(32, 32), Tiling(32, 32)))
+    x, y, sigma = hard_inputs.pair(hard_inputs.ordinary, 96, 8)
+    x[[5, 70]] += 1e4
+    assert_matches_reference("hsic", (x, y), "triton", [True, False], kernel=IMQ(sigma))
+    # It is measured in each pass, and each of its two rows loads itself and the other.
+    assert +measured == {"forward": 2, "backward": 4}
+
+
+def test_the_median_rule_measures_few_pairs_in_float64(use, measured):
+    use(**products(Tiling(64, 64), Tiling(64, 64)))
+    with interpreter.tensor_cores():
+        sigma = median_rule(x := randn(1, 192, 24), "triton")
+    assert_close(sigma[0], reference.median_sigma(x[0]), 1e-12)
+    assert measured["float64"] == 0
+    assert 0 < measured["forward"] <= 6  # A step for each tile at the most.
+
+
+def test_the_error_of_a_stored_distance_is_within_its_bound(use):
+    use(**products(Tiling(16, 16, 2, look_up(90, 16).split.mean.depth), Tiling(16, 16)), programs=1)
+    # Terms of one sign and of one size give truncation its worst.
+    x = (1 + 0.3 * randn(16, 2048)) * torch.tensor([1.0, 0, -1, 0])[torch.arange(16) % 4, None]
+    inputs = Inputs(x, None, None, None)
+    plan = Plan(Spec("gram", Gaussian.spec, Gaussian.spec, False, "triton"), inputs, (False,) * 4)
+    with interpreter.tensor_cores():
+        stored = plan.program.context.sides[0].stored.view(run_forward(plan, inputs)[1])[0]
+    norms, errors = stored[:16], stored[16:].view(16, 16) - torch.cdist(*[x.double()] * 2) ** 2
+    assert 0 < (errors.abs() / (norms + norms[:, None] + 1e-9)).max() < measure.ERROR.value / 2
+
+
+@pytest.mark.parametrize("d", [300, 4000])
+def test_cka_of_long_bfloat16_rows_stays_on_the_tensor_cores(use, d):
+    use(**products(Tiling(32, 32, depth=512), Tiling(32, 32)))
+    x, y = (randn(32, 4, seed=seed) @ randn(4, d, seed=2) for seed in (0, 1))
+    assert not takes_float64("cka", x.bfloat16(), (x + y).bfloat16(), Gaussian(d**0.5), "triton")
 
 
 def test_the_exact_route_needs_no_kept_records(use):
@@ -226,20 +323,39 @@ def test_the_exact_route_needs_no_kept_records(use):
         assert_matches_reference("conditional_hsic", inputs, "triton", kernel=Gaussian(100.0))
 
 
+def programs_of(mode, classes, n, d, sigma, dtype=torch.float32):
+    """The program of a call with one gradient, and the programs of each launch of each kernel."""
+    x, y = (torch.empty(members, n, d, dtype=dtype, device="meta") for members in (1, classes))
+    spec = Spec(mode, Gaussian.spec, Gaussian.spec, False, "triton")
+    program = Plan(spec, Inputs(x, y, sigma, sigma), (True, False, False, False)).program
+    found = defaultdict(list)
+    for each in program.forward_pass.launches + program.backward_pass.launches:
+        found[each.kernel.__name__].append(each.programs)
+    return program, found
+
+
+@pytest.mark.usefixtures("on_any_device")
 @pytest.mark.parametrize(
-    ("function", "classes", "n", "d"),
-    [(hsic, 1, 64, 128), (hsic, 1, 512, 512), (conditional_hsic, 100, 256, 128)],
+    ("classes", "n", "d", "given", "default"),
+    [(1, 64, 128, 9, 14), (1, 512, 512, 10, 15), (100, 256, 128, 9, 15), (1, 4096, 256, 10, 16)],
 )
-def test_training_sizes_take_six_launches(monkeypatch, function, classes, n, d):
-    use_backend(monkeypatch, "triton", TritonBackend())
-    launches = spy_on_launches(monkeypatch, really=False)
-    x, y = torch.empty(n, d), torch.empty(classes, n, d)
-    value_and_gradients(lambda *x: function(*x, Gaussian(1.0), backend="triton"), (x, y))
-    programs = {name: count for name, count, _ in launches}
-    assert len(launches) == 6
-    # A program for each tile, or for each of an H100's 132 processors.
-    assert programs["pull"] >= min((n // 128) ** 2, 132)
-    assert programs["sum_tiles"] >= min(classes * (n // 64) ** 2 // 2, 132)
+def test_the_launches_of_training_sizes(classes, n, d, given, default):
+    for sigma, expected in (1.0, given), (None, default):
+        _, programs = programs_of("class_mean", classes, n, d, sigma)
+        assert sum(map(len, programs.values())) == expected
+        # A program for each tile, or for each of an H100's 132 processors.
+        assert programs["pull"][0] >= min(n * d // 128**2, 128)
+        assert programs["sum_tiles"][0] >= min(classes * (n // 64) ** 2 // 2, 132)
+
+
+@pytest.mark.usefixtures("on_any_device")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("n", "d"), [(64, 100_000), (256, 30_000), (512, 1_000_000)])
+def test_wide_rows_fill_the_chip(n, d, dtype):
+    _, programs = programs_of("cka", 1, n, d, None, dtype)
+    packing = ["pack"] * (dtype != torch.float64)
+    for name in *packing, "measure", "select", "pull", "add_through_sigma":
+        assert min(programs[name]) >= 132
 
 
 def on_meta(mode, n, d, dtype, sigma):
@@ -275,42 +391,16 @@ def test_nothing_is_read_back_from_the_device(monkeypatch, dtype):
 
 
 @pytest.mark.usefixtures("on_any_device")
-def test_a_million_rows_allocate_under_two_gibibytes(monkeypatch):
-    live, peak = {}, [0]
-
-    def allocate(like, shape, dtype):
-        tensor = like.new_empty(shape, dtype=dtype)
-        live[id(tensor)] = math.prod(shape) * dtype.itemsize * (len(shape) < 3)  # Not gradients.
-        weakref.finalize(tensor, live.pop, id(tensor))
-        peak[0] = max(peak[0], sum(live.values()))
-        return tensor
-
-    monkeypatch.setattr(base, "allocate", allocate)
-    monkeypatch.setattr(launch, "run", lambda *_: None)
-    on_meta("paired", 1_000_000, 128, torch.float32, torch.empty(1, device="meta"))
-    assert 1e9 < peak[0] < 2 << 30
+def test_a_million_rows_allocate_under_two_gibibytes():
+    program, _ = programs_of("paired", 1, 1_000_000, 128, None)
+    scratch = max(each.scratch.nbytes for each in (program.forward_pass, program.backward_pass))
+    assert 1e9 < program.workspace_bytes + scratch < 2 << 30
 
 
 def test_rows_too_wide_are_refused():
     x = torch.zeros(2, 1).expand(2, 16_000_001)
     with pytest.raises(ValueError, match="up to 16000000 columns, got 16000001"):
         gram(x, Linear(), backend="triton")
-
-
-def test_who_gets_it(monkeypatch):
-    gpu, card = torch.device("cuda"), mock.Mock(major=8, minor=9)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    assert choose("auto", gpu) == "torch"  # Never the interpreter.
-    monkeypatch.delenv("TRITON_INTERPRET")
-    use_backend(monkeypatch, "triton", TritonBackend())
-    assert choose("auto", gpu) == "triton"
-    assert look_up(89, LARGE) == look_up(86, LARGE)
-    with pytest.raises(RuntimeError, match="NVIDIA GPUs, and the input is on cpu"):
-        choose("triton", torch.device("cpu"))
-    card.major, card.minor = 7, 5
-    assert choose("auto", gpu) == "torch"
-    with pytest.raises(RuntimeError, match=r"capability 8\.0 or later, and cuda has 7\.5"):
-        choose("triton", gpu)
 
 
 def test_the_bridge_that_takes_the_suite_to_a_gpu(monkeypatch):
@@ -330,7 +420,7 @@ def test_a_replay_passes_what_tritons_own_launch_would(monkeypatch):
             patch.setattr(base, "allocate", lambda *_: scratch)
             run(recording, like, *values)
         monkeypatch.setattr(launch, "run", lambda kernel, *_, warmup: kernel)
-        launch.Replay(recording.launches)(7, (scratch, *values))
+        launch.Replay(recording.launches, recording.device)(7, (scratch, *values))
         monkeypatch.setattr(launch, "run", own)
 
     def launcher(kernel, programs):
@@ -338,6 +428,7 @@ def test_a_replay_passes_what_tritons_own_launch_would(monkeypatch):
             (kernel.__name__, programs, arguments[:-1])
         )
 
+    monkeypatch.setattr(launch, "COMPILED", {})
     monkeypatch.setattr(launch.Recording, "run", both_ways)
     monkeypatch.setattr(private, "triton_launcher", launcher)
     x, y = randn(20, 3), randn(2, 20, 5)

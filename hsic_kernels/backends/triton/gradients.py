@@ -1,122 +1,179 @@
-"""Records the backward pass, which HSIC and Gram matrices share."""
+"""Records the backward pass, which HSIC and Gram matrices share.
 
-from typing import NamedTuple
+Block by block, `weigh` writes the weights and `pull` multiplies them into the gradient. Both are
+launched in each type, and the flag that the forward pass left lets one of them run.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 
-from hsic_kernels.backends.triton.inputs import GRAD, GRAD_SIGMA, SLOTS, Context, Side
+from hsic_kernels.backends.triton import layout, prepare
+from hsic_kernels.backends.triton.inputs import (
+    GRAD,
+    GRAD_SIGMA,
+    SLOTS,
+    Context,
+    Side,
+    by_type,
+    unused,
+)
+from hsic_kernels.backends.triton.kernels import pull, ties, weights
 from hsic_kernels.backends.triton.kernels.arguments import hide
-from hsic_kernels.backends.triton.kernels.gather import Result, add_through_sigma, gather
-from hsic_kernels.backends.triton.kernels.pull import Job, pull
-from hsic_kernels.backends.triton.kernels.weights import Terms
 from hsic_kernels.backends.triton.launch import Argument, Pointer, Recording
-from hsic_kernels.backends.triton.layout import divide_up, padded, share_of
-from hsic_kernels.backends.triton.settings import Tiling, with_own_term
+from hsic_kernels.backends.triton.layout import Partition, divide_up
+from hsic_kernels.backends.triton.settings import with_own_term, with_tile
+from hsic_kernels.backends.workspace import Region
 from hsic_kernels.core.bandwidth import MOST_ROWS
 from hsic_kernels.core.estimators import Estimator
 
+_MOST_SHARES = 16  # One program of `pull` walks through them all.
 
-class Request(NamedTuple):
-    own: Side
-    terms: Terms
-    exact_terms: Terms  # The same G, with nothing from the forward pass's float32 tiles.
-    computed: int  # The terms that take a matrix product, and so are worth sharing out.
-
-
-def _needs_sigma(side: Side) -> bool:
-    return side.operand.needs_sigma_grad or side.slopes is not None
+# From the sides, the number of one of them and a number of halves: that one's terms, and how many
+# of them take a product of rows, which makes them worth sharing out.
+TermsOf = Callable[[Sequence[Side], int, int], tuple[weights.Terms, int]]
 
 
-def _job(
-    to: Recording, context: Context, request: Request, tiling: Tiling, columns: range
-) -> tuple[Job, int]:
-    own, terms, _, computed = request
-    x, settings = own.operand, context.settings
-    members, n, d = x.shape
-    strips, numbers = divide_up(n, tiling.rows), members * n * padded(d)
-    room = max(min(settings.programs // (members * strips), settings.budget // (4 * numbers)), 1)
-    walks = min(room, divide_up(len(columns), tiling.cols))
-    shares = min(room // walks, computed)
-    splits = walks * shares
-    pulled: Pointer
-    if not tiling.halves or not x.needs_grad:
-        pulled = own.headers  # Never read.
-    elif splits == 1 and d == padded(d):
-        pulled = Argument(GRAD + own.number, torch.float32)
-    else:
-        pulled = to.scratch.take(torch.float32, splits * numbers)
-    sums = to.scratch.take(torch.float64, splits * members * 2 * n if tiling.halves else 1)
-    sizes = hide(members, walks, shares, x.needs_grad, _needs_sigma(own))
-    return Job(own.input, terms, pulled, sums, *sizes), splits * members * strips
+class Target(NamedTuple):
+    """Where one input's gradients go."""
+
+    side: Side
+    rows: Pointer | None
+    sigmas: Pointer | None
+    low: Region | None = None  # What rounding to float32 left over, if more is to be added.
+
+    @classmethod
+    def of(cls, to: Recording, context: Context, side: Side) -> "Target":
+        x = side.operand
+        rows = Argument(GRAD + side.number, context.problem.dtype) if x.needs_grad else None
+        if x.needs_sigma_grad:
+            return cls(side, rows, Argument(GRAD_SIGMA + side.number, torch.float64))
+        return cls(side, rows, to.scratch.take(torch.float64, x.members) if side.median else None)
 
 
-def _result(to: Recording, context: Context, own: Side, job: Job) -> tuple[Result, int]:
-    (members, n, d), settings = own.operand.shape, context.settings
-    height = settings.exact.rows
-    programs = min(members * divide_up(n, height), 8 * settings.programs)
-    sigma = to.scratch.take(torch.float64, members * n) if _needs_sigma(own) else job.sums_at
-    rows: Pointer = Argument(GRAD + own.number, context.problem.dtype)
-    if not own.operand.needs_grad:
-        return Result(
-            job, to.scratch.take(context.problem.dtype, 1), sigma, sigma, *hide(programs)
-        ), programs
-    if own.slopes is not None:  # The part through sigma is added before any rounding.
-        rows = to.scratch.take(torch.float64, members * n * d)
-    room = min(programs, max(settings.budget // (8 * height * d), 1))
-    exact = to.scratch.take(torch.float64, room * height * d)
-    return Result(job, rows, sigma, exact, *hide(room)), programs
+class _Batch(NamedTuple):
+    """The jobs for some members of one input."""
+
+    weighing: weights.Job
+    pulling: pull.Job
+    target: Target
+    members: int
+    shares: int
 
 
-def compute(to: Recording, context: Context, requests: list[Request]) -> None:
-    problem, settings, halves = context.problem, context.settings, context.halves
-    tiling = settings.products(halves).backward if halves else settings.exact
-    exact, together = settings.exact, settings.together
-    if problem.mode == "cka":
-        tiling, exact, together = with_own_term(tiling), with_own_term(exact), False
-    # Each row walks along the whole matrix, so a range of tiles is a range of columns.
-    columns = share_of(problem, problem.n, max(tiling.cols, exact.cols))
-    if not columns:
-        for own in (request.own for request in requests):
-            for block, needed in (
-                (GRAD, own.operand.needs_grad),
-                (GRAD_SIGMA, own.operand.needs_sigma_grad),
-            ):
-                if needed:
-                    to.call(torch.Tensor.zero_, Argument(block + own.number, problem.dtype))
-        return
-    estimator = Estimator.of(problem.n, problem.unbiased)
-    span = tuple(hide(columns.start, columns.stop)) if problem.tiles else None
-    shared = context.summary.needs_float64, problem.n, span
-    options = int(estimator.diagonal), int(problem.mode != "gram")
-    jobs = [_job(to, context, request, tiling, columns) for request in requests]
-    if halves:
-        for some in [jobs] if together else [[job] for job in jobs]:
-            to.launch_jobs(pull, some, tiling, *shared, *options)
-    results = [
-        _result(to, context, request.own, job._replace(terms=request.exact_terms))
-        for request, (job, _) in zip(requests, jobs, strict=True)
-    ]
-    scale = estimator.scale if problem.is_hsic else 1.0
-    to.launch_jobs(gather, results, exact, *shared, *options, scale, halves)
-    for request, (result, _) in zip(requests, results, strict=True):
-        if _needs_sigma(request.own):
-            through_sigma(to, context, request.own, result.sigma_at, problem.n, result.rows_at)
+def compute(to: Recording, context: Context, terms_of: TermsOf) -> None:
+    problem, settings = context.problem, context.settings
+    targets = [Target.of(to, context, s) for s in context.sides if s.operand.is_differentiated]
+    for target in targets if problem.tiles else ():  # A range leaves some rows untouched.
+        for pointer in filter(None, (target.rows, target.sigmas)):
+            to.call(torch.Tensor.zero_, pointer)
+    # Choosing between two jobs takes registers that CKA's weights do not leave.
+    together = settings.together and len(by_type(context.sides)) == 1 and problem.mode != "cka"
+    partition = Partition.of(problem, settings)
+    before_records, sides = to.scratch.used, prepare.pack_again(to, context)
+    for halves in context.precisions:
+        start = to.scratch.used if halves else before_records  # Float64 has no use for records.
+        for some in [targets] if together else [[target] for target in targets]:
+            to.scratch.used = start
+            if context.halves and not halves:
+                some = [_with_low(to, target, partition) for target in some]
+            batches = [_batches(to, context, t, sides, terms_of, partition, halves) for t in some]
+            for both in zip_longest(*batches):
+                _blocks(to, context, list(filter(None, both)), partition, halves)
+            if not halves:
+                through_sigma(to, context, [t for t in some if t.side.median and t.rows])
 
 
-def through_sigma(
-    to: Recording, context: Context, own: Side, parts: Pointer, count: int, rest: Pointer | None
-) -> None:
-    """Adds up the `count` parts of each member's dloss/dsigma. Under the median rule it multiplies
-    that into the slopes, and adds the `rest` of the gradient."""
-    (members, n, d), tiling = own.operand.shape, context.settings.exact
-    if own.slopes is None:
-        shares, rest, slots = 1, None, None
-        gradient = Argument(GRAD_SIGMA + own.number, torch.float64)
-    else:
-        shares = min(divide_up(n, tiling.rows), divide_up(8 * context.settings.programs, members))
-        slots = Argument(SLOTS + own.number, torch.int32) if n > MOST_ROWS else None
-        gradient = Argument(GRAD + own.number, context.problem.dtype)
-    to.launch(
-        *(add_through_sigma, members * shares, tiling),
-        *(parts, rest, own.slopes, slots, gradient, count, shares, n, min(n, MOST_ROWS), d),
+def _with_low(to: Recording, target: Target, partition: Partition) -> Target:
+    if not target.rows or not (target.side.median or partition.side < partition.problem.n):
+        return target
+    low = to.scratch.take(torch.float32, *target.side.operand.shape)
+    if partition.problem.tiles:
+        to.call(torch.Tensor.zero_, low)
+    return target._replace(low=low)
+
+
+def _batches(
+    to: Recording,
+    context: Context,
+    target: Target,
+    sides: Sequence[Side],
+    terms_of: TermsOf,
+    partition: Partition,
+    halves: int,
+) -> list[_Batch]:
+    side, settings = sides[target.side.number], context.settings
+    (terms, computed), members = terms_of(sides, side.number, halves), side.operand.members
+    tiles = partition.images * (partition.side // partition.tile) ** 2
+    fit = max(partition.room // (tiles * partition.tile**2), 1)
+    room = min(2 * settings.programs // tiles, fit) // members
+    most, shares = min(fit, members), max(min(room, computed, _MOST_SHARES), 1)
+    size = most * shares * partition.images * partition.image_size
+    images = to.scratch.take(torch.float64, size if target.rows else 1)
+    sigma_parts = to.scratch.take(torch.float64, most * shares * tiles)
+    wants = bool(target.rows), bool(target.sigmas)
+    both = context.input(side, halves), images, sigma_parts
+    outputs = (
+        target.rows or unused(context.problem.dtype),
+        target.low or unused(torch.float32),
+        target.sigmas or unused(torch.float64),
     )
+    return [
+        _Batch(
+            weights.Job(terms, *both, *hide(first, shares, *wants)),
+            pull.Job(*both, *outputs, *hide(first, shares, *wants, bool(target.low))),
+            target,
+            min(most, members - first),
+            shares,
+        )
+        for first in range(0, members, most)
+    ]
+
+
+def _blocks(
+    to: Recording, context: Context, batches: list[_Batch], partition: Partition, halves: int
+) -> None:
+    problem, settings, tile = context.problem, context.settings, context.settings.side
+    _, _, weighing, pulling = settings.products(halves)
+    pulling = with_tile(pulling, tile)
+    weighing = with_own_term(weighing) if problem.mode == "cka" else weighing
+    estimator = Estimator.of(problem.n, problem.unbiased)
+    # A launch that will most likely leave at once should have few programs to start.
+    most = 2 * settings.programs if context.halves and not halves else None
+    images = partition.side // tile, partition.images
+    factor = estimator.scale if problem.is_hsic else 1.0
+    for block in partition.blocks():
+        shared = context.summary.needs_float64, problem.n, *block, *images
+        tiles, strips = block.tiles(tile), block.strips(pulling)
+        jobs: list[tuple[Any, int]] = [(b.weighing, b.members * b.shares * tiles) for b in batches]
+        to.launch_tasks(weights.weigh, jobs, weighing, most, *shared, int(estimator.diagonal))
+        jobs = []
+        for _, job, (side, rows, sigmas, _), members, _ in batches:
+            chunks = divide_up(side.operand.d, pulling.chunk) * bool(rows)
+            jobs.append((job, members * (strips * chunks + bool(sigmas))))
+        fresh = block.top == 0 and not problem.tiles
+        to.launch_tasks(pull.pull, jobs, pulling, most, *shared, int(fresh), factor)
+
+
+def through_sigma(to: Recording, context: Context, targets: Sequence[Target]) -> None:
+    """Adds the part of each gradient that flows through the median rule."""
+    if not targets:
+        return
+    n, tiling, jobs = context.problem.n, context.settings.ties, []
+    for side, rows, to_sigmas, low in targets:
+        x, median = side.operand, side.median
+        assert median
+        strips = x.members * divide_up(n, tiling.rows)
+        shares = min(divide_up(x.d, tiling.chunk), divide_up(4 * context.settings.programs, strips))
+        job = ties.Job(
+            side.sample.input(),
+            Argument(SLOTS + side.number, torch.int32) if n > MOST_ROWS else None,
+            *(median.ties, median.tie_counts, median.sigmas, to_sigmas, rows),
+            *(low or unused(torch.float32), *hide(bool(low), shares)),
+        )
+        jobs.append((job, strips * shares))
+    sampled = min(n, MOST_ROWS)
+    sizes = n, sampled, layout.round_up(sampled, context.settings.side)
+    to.launch_jobs(ties.add_through_sigma, jobs, tiling, context.summary.needs_float64, *sizes)

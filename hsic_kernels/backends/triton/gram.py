@@ -2,14 +2,14 @@
 
 import torch
 
-from hsic_kernels.backends.triton import gradients, median
-from hsic_kernels.backends.triton.inputs import OUTPUT, Context
+from hsic_kernels.backends.triton import gradients, prepare
+from hsic_kernels.backends.triton.inputs import GRAD, OUTPUT, Context
 from hsic_kernels.backends.triton.kernels import gram as kernels
 from hsic_kernels.backends.triton.kernels import weights
 from hsic_kernels.backends.triton.kernels.arguments import hide_named
 from hsic_kernels.backends.triton.launch import Argument, Pointer, Recording
 from hsic_kernels.backends.triton.layout import divide_up
-from hsic_kernels.backends.triton.settings import Settings, Tiling
+from hsic_kernels.backends.triton.settings import Settings
 from hsic_kernels.backends.workspace import Region
 
 
@@ -33,45 +33,42 @@ def centre(to: Recording, matrices: Pointer, members: int, n: int, settings: Set
     to.launch(kernels.centre, programs, settings.square, matrices, offsets, n)
 
 
-def _tiling(context: Context) -> Tiling:
-    settings = context.settings
-    return settings.products(context.halves).forward if context.halves else settings.square
-
-
 def block(to: Recording, context: Context, top: int, left: int, height: int, width: int) -> None:
-    (side,), tiling = context.pack(to, context.sides), _tiling(context)
+    (side,), tiling = (
+        prepare.prepare(to, context),
+        context.settings.products(context.halves).forward,
+    )
     programs = divide_up(height, tiling.rows) * divide_up(width, tiling.cols)
     out = Argument(OUTPUT, context.problem.dtype, aligned=False)
     corner = context.problem.n, top, left
-    to.launch(kernels.store_block, programs, tiling, side.input, out, *corner, height, width)
+    to.launch(kernels.store_block, programs, tiling, side.input(), out, *corner, height, width)
 
 
 def forward(to: Recording, context: Context) -> None:
-    problem, flag = context.problem, median.find_all(to, context)
+    problem, (side,) = context.problem, prepare.prepare(to, context)
     members, n, _ = problem.x.shape
     if problem.mode == "median":
+        assert side.median
         output = Argument(OUTPUT, torch.float64)
-        return to.call(
-            lambda out, sigmas: out.view(-1).copy_(sigmas), output, context.sides[0].sigmas
-        )
-    (side,), tiling = context.pack(to, context.sides, flag), _tiling(context)
-    strips, centred = divide_up(n, tiling.rows), problem.mode == "centered_gram"
-    programs, matrices = members * strips * (strips // 2 + 1), Argument(OUTPUT, problem.dtype)
-    to.launch(kernels.store_tiles, programs, tiling, side.input, matrices, n, int(centred))
-    if centred:
+        return to.call(lambda out, sigmas: out.view(-1).copy_(sigmas), output, side.median.sigmas)
+    tiling = context.settings.products(context.halves).forward
+    strips, matrices = divide_up(n, tiling.rows), Argument(OUTPUT, problem.dtype)
+    programs = members * strips * (strips // 2 + 1)
+    to.launch(kernels.store_tiles, programs, tiling, side.input(), matrices, n)
+    if problem.mode == "centered_gram":
         centre(to, matrices, members, n, context.settings)
+    if side.median and side.median.ties:  # Only many ties take its gradient to float64.
+        prepare.measure_again(to, context, [side])
 
 
 def backward(to: Recording, context: Context) -> None:
-    problem = context.problem
+    problem, matrices = context.problem, Argument(OUTPUT, context.problem.dtype)
     members, n, _ = problem.x.shape
     if problem.mode == "median":
-        to_sigmas = Argument(OUTPUT, torch.float64)
-        return gradients.through_sigma(to, context, context.sides[0], to_sigmas, 1, None)
-    (side,), matrices = (
-        context.pack(to, context.sides),
-        Argument(OUTPUT, problem.dtype),
-    )
+        rows, to_sigmas = Argument(GRAD, problem.dtype), Argument(OUTPUT, torch.float64)
+        to.call(torch.Tensor.zero_, rows)
+        target = gradients.Target(context.sides[0], rows, to_sigmas)
+        return gradients.through_sigma(to, context, [target])
     centred = problem.mode == "centered_gram"
     offsets, one = _offsets(to, matrices if centred else None, members, n, context.settings)
     # G is the mean of the output's gradient and its transpose.
@@ -89,4 +86,4 @@ def backward(to: Recording, context: Context) -> None:
         column_stride=1,
     )
     terms = weights.Terms(None, matrices, offsets, one, **sizes)
-    gradients.compute(to, context, [gradients.Request(side, terms, terms, 1)])
+    gradients.compute(to, context, lambda *_: (terms, 1))

@@ -1,9 +1,11 @@
-"""Records HSIC: pack, sum_tiles, collect and sum_exactly forward, then pull and gather."""
+"""Records HSIC: the sums of tiles forward, and the terms of the gradient's weights backward."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.triton import gradients, layout, median
+from hsic_kernels.backends.triton import gradients, layout, prepare
 from hsic_kernels.backends.triton.inputs import DATA, OUTPUT, Context, Side
 from hsic_kernels.backends.triton.kernels import finish, weights
 from hsic_kernels.backends.triton.kernels import forward as kernels
@@ -19,40 +21,38 @@ _LEAST_SHIFTS = 4
 _GIVEN = Argument(DATA + 1, torch.float64, aligned=False)
 
 
-def _inputs(sides: list[Side]) -> tuple[Input, Input | None]:
-    return sides[0].input, sides[1].input if sides[1:] else None
+def _inputs(context: Context, sides: Sequence[Side], halves: int) -> tuple[Input, Input | None]:
+    return context.input(sides[0], halves), context.input(sides[1], halves) if sides[1:] else None
 
 
 def forward(to: Recording, context: Context) -> None:
-    problem, settings, halves = context.problem, context.settings, context.halves
+    problem, settings, sides = context.problem, context.settings, prepare.prepare(to, context)
     n, outputs, cka = problem.n, problem.outputs, problem.mode == "cka"
-    x, y = _inputs(context.pack(to, context.sides, median.find_all(to, context)))
     totals = to.scratch.take(torch.float64, outputs, layout.TOTAL_FIELDS, n)
     flags = to.scratch.take(torch.int32, outputs * layout.FLAGS)
     needs_float64, terms, offsets = context.summary
     # Of a range, the totals themselves are the result, and no value is written.
     values = to.scratch.take(problem.dtype, 1) if problem.tiles else Argument(OUTPUT, problem.dtype)
-    estimator = Estimator.of(n, problem.unbiased)
-    finishing = int(estimator.diagonal), *estimator[1:], cka
-    classes = problem.y.members * layout.averages(problem)
-    given = _GIVEN if y is None else None
-    if problem.tiles or not halves:
-        to.call(torch.Tensor.zero_, totals if halves else flags)
-    if halves:
-        grid = ForwardGrid.of(problem, halves, settings)
-        shifts = share_of(problem, grid.strips // 2 + 1, 1)
-        each = outputs * grid.groups * layout.TILE_FIELDS * n
-        most = max(min(len(shifts), max(settings.budget // (8 * each), _LEAST_SHIFTS)), 1)
-        sums = to.scratch.take(torch.float64, most * each)
+    estimator, averages = Estimator.of(n, problem.unbiased), layout.averages(problem)
+    grid = ForwardGrid.of(problem, settings)
+    shifts = share_of(problem, grid.strips // 2 + 1)
+    each = outputs * grid.groups * layout.TILE_FIELDS * n
+    most = max(min(len(shifts), max(settings.budget // (8 * each), _LEAST_SHIFTS)), 1)
+    sums = to.scratch.take(torch.float64, most * each)
+
+    def sum_up(halves: int, turn: int = 0, turns: int = 1) -> None:
+        (x, y), tilings = _inputs(context, sides, halves), settings.products(halves)
+        gated = halves != context.halves
         for first in shifts[::most]:
             count = min(most, shifts.stop - first)
+            tasks = grid.shares * grid.groups * grid.strips * count
             to.launch(
                 kernels.sum_tiles,
-                grid.shares * grid.groups * grid.strips * count,
-                grid.tiling,
-                *(x, y, given, sums, context.means or needs_float64, flags),
-                *(n, outputs, grid.shares, classes, grid.groups, first, count),
-                *(int(context.means is not None), classes > 0, cka),
+                min(tasks, 2 * settings.programs) if gated else tasks,
+                tilings.mean if averages else tilings.forward,
+                *(x, y, None if y else _GIVEN, sums, context.means_in(halves), flags),
+                *(needs_float64, offsets, n, outputs, grid.shares, problem.y.members, grid.groups),
+                *(first, count, int(bool(context.means)), int(gated), turn, averages, cka),
             )
             to.launch(
                 kernels.collect,
@@ -61,22 +61,23 @@ def forward(to: Recording, context: Context) -> None:
                 *(sums, totals, flags, needs_float64, values, terms, offsets),
                 *(n, grid.groups, first, count),
                 int(first + count == shifts.stop and not problem.tiles),
-                int(problem.is_differentiated),
+                *(int(gated), turn, turns, int(averages), int(problem.is_differentiated)),
+                # Wide rows have their pairs stored again, which the first offsets do not centre.
+                int(any(side.slices > 1 for side in sides)),
                 *(roughness(operand.kernel, operand.d) for operand in problem.operands),
-                *finishing,
+                *(int(estimator.diagonal), *estimator[1:], cka),
             )
-    columns = share_of(problem, n, settings.exact.cols)
-    turns = 0 if problem.tiles else 2 if cka and problem.unbiased else 1
-    for turn in range(turns or not halves):
-        to.launch(
-            kernels.sum_exactly,
-            min(outputs * divide_up(n, settings.exact.rows), 8 * settings.programs),
-            settings.exact,
-            *(x, y, given, totals, flags, needs_float64, values, terms, offsets),
-            *(n, columns.start, columns.stop, outputs, classes, turn, turns, *finishing),
-        )
+
     if problem.tiles:
-        to.call(_write_sums, totals, Argument(OUTPUT, torch.float64))
+        to.call(torch.Tensor.zero_, totals)
+        sum_up(context.halves)
+        return to.call(_write_sums, totals, Argument(OUTPUT, torch.float64))
+    if context.halves:
+        sum_up(context.halves)
+        prepare.measure_again(to, context, sides)
+    turns = 2 if cka and problem.unbiased else 1
+    for turn in range(turns):
+        sum_up(0, turn, turns)
 
 
 def _write_sums(totals: Tensor, packed: Tensor) -> None:
@@ -90,56 +91,42 @@ def _write_sums(totals: Tensor, packed: Tensor) -> None:
 
 
 def backward(to: Recording, context: Context) -> None:
-    problem, sides, means = context.problem, list(context.sides), context.means
+    problem, means = context.problem, context.means
     n, outputs, classes = problem.n, problem.outputs, problem.y.members
     averages, cka = layout.averages(problem), problem.mode == "cka"
-    # What was too large to keep is packed again, unless the kept mean stands in for it.
-    stale = [
-        side
-        for side in sides
-        if context.halves
-        and side.records is None
-        and not (side.number and means and not side.operand.is_differentiated)
-    ]
-    for side in context.pack(to, stale) if stale else ():
-        sides[side.number] = side
     grad_output: Pointer = Argument(OUTPUT, problem.dtype)
     if cka:
         by_term, tiling = to.scratch.take(torch.float64, outputs * 3), context.settings.collect
         to.launch(finish.weigh_terms, outputs, tiling, grad_output, context.summary.terms, by_term)
         grad_output = by_term
 
-    def request(own: int) -> gradients.Request:
+    def terms_of(sides: Sequence[Side], own: int, halves: int) -> tuple[weights.Terms, int]:
         averaged = averages and own == 1
         alone = not averaged and sides[own].operand.members == outputs
         partners = 1 if alone else outputs
-
-        def terms(source: int, each: int) -> weights.Terms:
-            other = _inputs(sides)[1 - own]
-            matrices = _GIVEN if other is None else means or context.summary.needs_float64
-            sizes = hide_named(
-                source=source,
-                each=each,
-                outputs=partners,
-                own_output=alone,
-                divisor=classes if averaged else each,
-                offsets_start=(1 - own) * n,
-                offsets_stride=2 * n,
-                grad_output_stride=3 if cka else 1,
-                matrix_stride=0,
-                row_stride=n,
-                column_stride=1,
-            )
-            return weights.Terms(other, matrices, context.summary.offsets, grad_output, **sizes)
-
         if not averages or averaged:
-            partner = terms(weights.PARTNER.value, 2 if cka else 1)
-            return gradients.Request(sides[own], partner, partner, partners)
-        again = terms(weights.CLASSES.value, classes)
-        if means is None:
-            return gradients.Request(sides[own], again, again, classes)
-        kept = terms(weights.KEPT.value, means.shape[0] // layout.padded(n) ** 2)
-        return gradients.Request(sides[own], kept, again, 1)
+            source, each, computed = weights.PARTNER, 2 if cka else 1, partners
+        elif means:
+            source, each, computed = weights.KEPT, means.shape[0], 1
+        else:
+            source, each, computed = weights.CLASSES, classes, classes
+        sizes = hide_named(
+            source=source.value,
+            each=each,
+            outputs=partners,
+            own_output=alone,
+            divisor=classes if averaged else each,
+            offsets_start=(1 - own) * n,
+            offsets_stride=2 * n,
+            grad_output_stride=3 if cka else 1,
+            matrix_stride=0,
+            row_stride=n,
+            column_stride=1,
+        )
+        other = _inputs(context, sides, halves)[1 - own]
+        matrices = context.means_in(halves) if other else _GIVEN
+        return weights.Terms(
+            other, matrices, context.summary.offsets, grad_output, **sizes
+        ), computed
 
-    wanted = [side.number for side in sides if side.operand.is_differentiated]
-    gradients.compute(to, context, [request(own) for own in wanted])
+    gradients.compute(to, context, terms_of)

@@ -25,6 +25,9 @@ from hsic_kernels.core import private
 
 SCRATCH = 0  # The recording's own block. The caller's values are numbered from 1 on.
 _INTERPRETER = threading.Lock()  # It has one global state.
+# By GPU, kernel, tiling and the kinds of the arguments. The kernels are written so that Triton
+# looks at no number, and asking it again would be most of the cost of a new shape.
+COMPILED: dict[Any, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,14 @@ class Argument:
     block: int
     dtype: torch.dtype | None
     aligned: bool = True  # Whether it always starts at a multiple of 16 bytes, as new memory does.
+    # A batch may be taken from its member `first` on, which lies `offset` bytes into it.
+    first: int = 0
+    offset: int = 0
 
 
 Pointer = Argument | Region
+# Which of the three parts of a replay's list has an item, where, and its kind.
+_Placed = tuple[int, int, Any]
 
 
 class Launch(NamedTuple):
@@ -64,6 +72,19 @@ class Recording:
         (first, programs), (second, more) = (*jobs, (None, 0))[:2]
         self.launch(kernel, programs + more, tiling, first, second, programs, *arguments)
 
+    def launch_tasks(
+        self,
+        kernel: Any,
+        jobs: Sequence[tuple[Any, int]],
+        tiling: Tiling,
+        most: int | None,
+        *arguments: Any,
+    ) -> None:
+        """The same for a kernel that loops over its tasks, with at `most` so many programs."""
+        tasks = sum(count for _, count in jobs)
+        self.launch_jobs(kernel, jobs, tiling, tasks, *arguments)
+        self.launches[-1] = self.launches[-1]._replace(programs=min(tasks, most or tasks))
+
     def call(self, function: Callable[..., Any], *arguments: Pointer) -> None:
         self.launches.append(Launch(function, 0, None, arguments))
 
@@ -78,7 +99,7 @@ class Recording:
 
     def _run_compiled(self, stream: int, blocks: Sequence[Any]) -> None:
         if self._replay is None:
-            self._replay = Replay(self.launches)
+            self._replay = Replay(self.launches, self.device)
         self._replay(stream, blocks)
 
 
@@ -89,34 +110,47 @@ class Replay:
     are picked from what comes before it.
     """
 
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    def __init__(self, launches: Sequence[Launch], device: torch.device) -> None:
         constants: list[Any] = []
-        pointers: dict[Pointer, int] = {}
-        tuples: dict[tuple[tuple[int, int], ...], int] = {}
+        pointers: list[Pointer] = []
+        tuples: list[tuple[_Placed, ...]] = []
+        seen: dict[
+            int, _Placed
+        ] = {}  # By id. The launches of a pass share most of their arguments.
 
-        def place(item: Any) -> tuple[int, int]:
-            """Which of the three parts of the list has the item, and where."""
-            if isinstance(item, Pointer):
-                return 1, pointers.setdefault(item, len(pointers))
+        def place(item: Any) -> _Placed:
+            if (placed := seen.get(id(item))) is not None:
+                return placed
             if isinstance(item, tuple):
-                return 2, tuples.setdefault(tuple(map(place, item)), len(tuples))
-            constants.append(item)
-            return 0, len(constants) - 1
+                placed = place_tuple(item)
+            elif isinstance(item, Pointer):
+                placed = 1, len(pointers), (item.dtype, item.aligned)
+                pointers.append(item)
+            else:
+                placed = 0, len(constants), item if type(item) is bool else type(item)
+                constants.append(item)
+            seen[id(item)] = placed
+            return placed
+
+        def place_tuple(items: tuple[Any, ...]) -> _Placed:
+            tuples.append(placed := tuple(map(place, items)))
+            return 2, len(tuples) - 1, tuple([kind for _, _, kind in placed])
 
         steps: list[tuple[Any, Any]] = []
         for kernel, programs, tiling, arguments in launches:
             if tiling is None:
                 steps.append((kernel, arguments))
                 continue
-            examples = substitute(arguments, _example)
-            compiled = run(kernel, programs, tiling, *examples, warmup=True)
-            private.skip_check_of_globals(kernel)
-            where = place((*arguments, _options(tiling)[0]))[1]
+            _, where, kinds = place_tuple((*arguments, _options(tiling)[0]))
+            if (compiled := COMPILED.get(key := (device, id(kernel), tiling, kinds))) is None:
+                examples = substitute(arguments, _example)
+                compiled = COMPILED[key] = run(kernel, programs, tiling, *examples, warmup=True)
+                private.skip_check_of_globals(kernel)
             steps.append((private.triton_launcher(compiled, programs), where))
         starts = 0, len(constants), len(constants) + len(pointers)
         self._constants = constants
-        self._pointers = [(p.block, p.offset if isinstance(p, Region) else 0) for p in pointers]
-        self._tuples = [itemgetter(*(starts[part] + i for part, i in items)) for items in tuples]
+        self._pointers = [(p.block, p.offset) for p in pointers]
+        self._tuples = [itemgetter(*[starts[part] + i for part, i, _ in items]) for items in tuples]
         self._steps: list[tuple[Any, Any]] = [
             (f, starts[2] + at if type(at) is int else at) for f, at in steps
         ]
@@ -143,7 +177,9 @@ def substitute(item: Any, replace: Callable[[Pointer], Any]) -> Any:
 
 def _value(pointer: Pointer, blocks: Sequence[Any]) -> Any:
     block = blocks[pointer.block]
-    return pointer.view(block) if isinstance(pointer, Region) else block
+    if isinstance(pointer, Region):
+        return pointer.view(block)
+    return block[pointer.first :] if pointer.first else block
 
 
 @dataclass

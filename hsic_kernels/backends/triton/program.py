@@ -17,18 +17,18 @@ from hsic_kernels.core.spec import Inputs, Problem
 class TritonProgram(Program):
     def __init__(self, problem: Problem, settings: Settings) -> None:
         super().__init__(problem)
-        self._context = Context(problem, settings, layout.halves(problem))
+        self.context = Context(problem, settings, layout.halves(problem), not problem.tiles)
         self._recorder = hsic if problem.is_hsic else gram
-        self.workspace_bytes = self._context.workspace.nbytes
+        self.workspace_bytes = self.context.workspace.nbytes
 
     @cached_property
     def forward_pass(self) -> Recording:
-        self._recorder.forward(recording := Recording(self.problem.device), self._context)
+        self._recorder.forward(recording := Recording(self.problem.device), self.context)
         return recording
 
     @cached_property
     def backward_pass(self) -> Recording:
-        self._recorder.backward(recording := Recording(self.problem.device), self._context)
+        self._recorder.backward(recording := Recording(self.problem.device), self.context)
         return recording
 
     def forward(self, inputs: Inputs, output: Tensor, workspace: Tensor) -> None:
@@ -50,6 +50,7 @@ def write_block(
 @lru_cache(1024)
 def _block_pass(problem: Problem, settings: Settings, *window: int) -> tuple[Recording, int]:
     # The caller judges the entries as float32's, which takes both halves.
-    context = Context(problem, settings, 2 * (problem.dtype == torch.float32))
+    whole = window == (0, 0, problem.n, problem.n)
+    context = Context(problem, settings, 2 * (problem.dtype == torch.float32), whole)
     gram.block(recording := Recording(problem.device), context, *window)
     return recording, context.workspace.nbytes

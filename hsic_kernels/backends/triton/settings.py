@@ -5,7 +5,7 @@ tests/compile_triton.py checks.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 LARGE = 2048  # Rows. Below this, a call is bound by its launches and by filling the chip.
@@ -17,10 +17,12 @@ class Tiling:
 
     rows: int
     cols: int
-    halves: int = 0  # The float16 parts of a packed number: 2, 1, or 0 on the exact route.
-    depth: int = 32  # Columns in a step of the tensor cores' product of rows.
+    halves: int = 0  # The float16 parts of a packed number: 2, 1, or 0 for float64.
+    depth: int = 32  # Columns in a step of a product of rows.
     chunk: int = 64  # Columns in a step of any other pass along rows.
-    step: int = 1  # Columns in a step of the exact route.
+    step: int = 1  # Partial sums that are added at once.
+    pairs: int = 16  # Near pairs that are measured at once.
+    tile: int = 0  # In the backward product, the side of the tiles of weights.
     warps: int = 4
     stages: int = 3
     registers: int | None = None  # Unless told, the assembler may spill to fit more programs.
@@ -28,11 +30,12 @@ class Tiling:
 
 
 class Products(NamedTuple):
-    """The tilings of the kernels that use tensor cores. The forward ones are square."""
+    """The tilings of the kernels that multiply matrices, for one number of halves."""
 
     forward: Tiling
     mean: Tiling  # Forward, with a mean over classes in registers.
-    backward: Tiling
+    weights: Tiling  # Of the gradient.
+    backward: Tiling  # Weights times rows: `cols` weights a step, for `chunk` columns.
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,33 @@ class Settings:
     programs: int  # As many as fill the chip.
     single: Products  # For one half.
     split: Products  # For two.
-    together: bool  # Whether both inputs' gradients share a launch, which takes more registers.
+    exact: Products  # For float64.
+    together: bool  # Whether both inputs' gradients share their launches.
     pack: Tiling = Tiling(16, 16, chunk=128)
     collect: Tiling = Tiling(16, 16, chunk=256, step=8, registers=255)
-    exact: Tiling = Tiling(16, 16, chunk=128, step=4, warps=8, registers=255)
-    square: Tiling = Tiling(32, 32, step=4, warps=8, registers=255)  # For matrices and medians.
+    square: Tiling = Tiling(32, 32, warps=8, registers=255)  # For whole matrices.
+    ties: Tiling = Tiling(16, 256, chunk=128, warps=8, registers=255)
     bank: Tiling = Tiling(1, 32, chunk=32, stages=1, registers=255)
-    budget: int = 64 << 20  # Bytes, for each kind of scratch.
+    budget: int = (
+        64 << 20
+    )  # Bytes, for each kind of scratch. Pairs get twice, and weights four times that.
+    narrowest_slice: int = 512  # Columns.
+    # Stored pairs take 8 bytes each and a launch, so they are stored for the backward pass's sake
+    # only from so many columns on, and from so many multiply-adds.
+    stored_from: tuple[int, int] = 128, 1 << 27
+
+    def __post_init__(self) -> None:
+        squares = [t for each in (self.single, self.split, self.exact) for t in each[:3]]
+        if any(not t.rows == t.cols == self.side for t in squares):
+            raise ValueError("all tilings but `backward` must be squares of one size")
+
+    @property
+    def side(self) -> int:
+        """Of a tile of pairs. One kernel reads the tiles that another stored."""
+        return self.exact.forward.rows
 
     def products(self, halves: int) -> Products:
-        return self.split if halves == 2 else self.single
+        return (self.exact, self.single, self.split)[halves]
 
 
 @cache
@@ -59,35 +79,36 @@ def with_halves(tiling: Tiling, halves: int) -> Tiling:
 
 @cache
 def with_own_term(tiling: Tiling) -> Tiling:
-    """Choosing between two inputs takes registers that the widest tiles do not leave."""
-    narrow = tiling.halves > 0 and tiling.cols > 32
-    return replace(tiling, own_term=True, cols=tiling.cols // 2 if narrow else tiling.cols)
+    return replace(tiling, own_term=True)
 
 
-_SINGLE, _SPLIT = Tiling(64, 64, 1, depth=64), Tiling(64, 64, 2)
+@cache
+def with_tile(tiling: Tiling, tile: int) -> Tiling:
+    return replace(tiling, tile=tile)
 
 
-def _ampere(processors: int) -> tuple[Settings, Settings]:
-    single = partial(Products, _SINGLE, _SINGLE)
-    split = partial(Products, _SPLIT, Tiling(32, 32, 2))
-    small = single(Tiling(64, 32, 1, chunk=32)), split(Tiling(64, 32, 2, chunk=32))
-    large = (
-        single(Tiling(128, 64, 1, chunk=32, warps=8)),
-        split(Tiling(128, 64, 2, chunk=32, warps=8)),
-    )
-    return Settings(2 * processors, *small, True), Settings(2 * processors, *large, False)
+_SINGLE = Tiling(64, 64, 1, depth=64, registers=255)
+_SPLIT = Tiling(64, 64, 2, registers=255)
+_EXACT = Tiling(64, 64, depth=16, warps=8, registers=255)
 
 
-def _hopper(processors: int) -> tuple[Settings, Settings]:
-    single = partial(Products, _SINGLE, replace(_SINGLE, warps=8))
-    split = partial(Products, _SPLIT, _SPLIT)
-    small = single(Tiling(64, 32, 1, depth=64)), split(Tiling(64, 32, 2, chunk=32))
-    large = single(Tiling(128, 64, 1, depth=64, warps=8)), split(Tiling(128, 64, 2, warps=8))
-    return Settings(2 * processors, *small, True), Settings(2 * processors, *large, False)
+def _sizes(processors: int, consumer: bool = False) -> tuple[Settings, Settings]:
+    # A consumer chip has less shared memory, and no tensor cores for float64 to load ahead for.
+    stages, exact = (2, replace(_EXACT, stages=1)) if consumer else (3, _EXACT)
+    in_float64 = Products(exact, exact, exact, replace(exact, cols=16))
+
+    def settings(together: bool, rows: int, warps: int) -> Settings:
+        single, split = (
+            Products(tiling, tiling, tiling, replace(tiling, rows=rows, warps=warps, stages=stages))
+            for tiling in (_SINGLE, _SPLIT)
+        )
+        return Settings(2 * processors, single, split, in_float64, together)
+
+    return settings(True, 64, 4), settings(False, 128, 8)
 
 
 # By compute capability: the settings below LARGE rows, and from there on.
-TABLE = {80: _ampere(108), 86: _ampere(84), 90: _hopper(132)}
+TABLE = {80: _sizes(108), 86: _sizes(84, consumer=True), 90: _sizes(132)}
 
 
 def look_up(capability: int, n: int) -> Settings:

@@ -11,7 +11,7 @@ from hsic_kernels.backends.triton import layout
 _KINDS = {kernel.function: tl.constexpr(kind) for kernel, kind in layout.KINDS.items()}
 LINEAR, GAUSSIAN, IMQ = _KINDS["identity"], _KINDS["gaussian"], _KINDS["imq"]
 
-HEADER = tl.constexpr(layout.HEADER)
+HEADER_FIELDS = tl.constexpr(layout.HEADER_FIELDS)
 ROW_PAD, COLUMN_PAD = tl.constexpr(layout.ROW_PAD), tl.constexpr(layout.COLUMN_PAD)
 _SIZES = (tl.int32, tl.int64)
 _HIDDEN = tl.constexpr(1 << 62)
@@ -51,6 +51,33 @@ def padded(size: tl.tensor) -> tl.tensor:
     return tl.cdiv(size, COLUMN_PAD) * COLUMN_PAD
 
 
+@triton.jit
+def own_tasks(tasks: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A program takes the tasks at its own number plus range(0, end, step), and this returns both.
+
+    A launch in float64 will most likely leave at once, so it may have fewer programs than tasks.
+    Any other has a program for each, and the compiler then removes the loop.
+    """
+    if S.halves == 0:
+        end, step = tasks - tl.program_id(0), tl.num_programs(0)
+    else:
+        end, step = 1, 1
+    return end, step
+
+
+@triton.jit
+def job_for(
+    first: tl.tuple, second: tl.tuple, first_tasks: tl.tensor, task: tl.tensor
+) -> tuple[tl.tuple, tl.tensor]:
+    """Two jobs whose pointers have the same types may share a launch. Returns the one that has
+    this task, and the task's number in it."""
+    job = first
+    if second is not None:  # noqa: SIM102  The first test is made by the compiler.
+        if task >= first_tasks:
+            job, task = second, task - first_tasks
+    return job, task
+
+
 class Input(NamedTuple):
     """An operand. Its integers have been through `hide`, and are read with `count` or `stride`.
 
@@ -58,72 +85,79 @@ class Input(NamedTuple):
     """
 
     data_at: Any  # Columns are adjacent.
-    sigma_at: Any
-    headers_at: Any  # layout.py describes headers and records.
+    headers_at: Any  # layout.py describes headers, records, stored pairs and slices.
     records_at: Any
+    stored_at: Any
+    is_stored: Any
     kind: Any
     d: Any
+    slices: Any
+    slice_width: Any
     row_stride: Any
     data_stride: Any
-    sigma_stride: Any
-    step: Any  # From one member's header and record to the next: 1 or 0.
-
-
-@triton.jit
-def either(first: tl.tensor, a: Input, b: Input) -> Input:
-    """One of two inputs whose data have the same type."""
-    return Input(
-        tl.where(first, a.data_at, b.data_at),
-        tl.where(first, a.sigma_at, b.sigma_at),
-        tl.where(first, a.headers_at, b.headers_at),
-        tl.where(first, a.records_at, b.records_at),
-        tl.where(first, a.kind, b.kind),
-        tl.where(first, a.d, b.d),
-        tl.where(first, a.row_stride, b.row_stride),
-        tl.where(first, a.data_stride, b.data_stride),
-        tl.where(first, a.sigma_stride, b.sigma_stride),
-        tl.where(first, a.step, b.step),
-    )
+    header_stride: Any
+    record_stride: Any  # This and the next count in eights, which shows that they are aligned.
+    stored_stride: Any
 
 
 class Member(NamedTuple):
-    """One member of an Input, with its integers decoded and its pointers moved to it."""
+    """One member of an Input, or one slice of it, with its integers decoded and its pointers moved
+    to it."""
 
     data_at: Any
     header_at: Any
-    norms_at: Any
+    centre_at: Any
+    squares_at: Any
     units_at: Any
     halves_at: Any
+    stored_at: Any
+    is_stored: Any
     kind: Any
     n: Any
     d: Any
     width: Any  # Of the packed rows.
+    slices: Any
     row_stride: Any
-    inverse: Any  # 1 / sigma in float64: NaN for a bad bandwidth, and 1 for the linear kernel.
 
 
 @triton.jit
-def member_of(x: Input, index: tl.tensor, n: tl.tensor, HALVES: tl.constexpr) -> Member:
-    kind, d = count(x.kind), count(x.d)
-    place = stride(x.step) * index
-    height = tl.cdiv(n, ROW_PAD).to(tl.int64) * ROW_PAD
-    width = padded(d)
-    packed = n.to(tl.int64) * (width // COLUMN_PAD) * (COLUMN_PAD // 2 * HALVES)
-    record_at = x.records_at + place * (2 * height + packed)
-    sigma = tl.load(x.sigma_at + stride(x.sigma_stride) * index, mask=kind != LINEAR, other=1)
+def slice_of(
+    x: Input, index: tl.tensor, part: tl.tensor, n: tl.tensor, HALVES: tl.constexpr
+) -> Member:
+    """Slice number `part` of a member. If that is None, it has all the columns."""
+    slices, d, height = count(x.slices), count(x.d), tl.cdiv(n, ROW_PAD).to(tl.int64) * ROW_PAD
+    data_at = x.data_at + stride(x.data_stride) * index
+    header_at = x.headers_at + stride(x.header_stride) * index
+    centre_at = header_at + HEADER_FIELDS + slices
+    squares_at = x.records_at + stride(x.record_stride) * index * 8
+    halves_at = (squares_at + 2 * height * slices).to(tl.pointer_type(tl.float16))
+    if part is not None:
+        start = part * count(x.slice_width)
+        data_at, centre_at = data_at + start, centre_at + start
+        squares_at += 2 * height * part
+        halves_at += n.to(tl.int64) * (start // COLUMN_PAD) * (COLUMN_PAD * HALVES)
+        d = tl.minimum(d - start, count(x.slice_width))
     return Member(
-        x.data_at + stride(x.data_stride) * index,
-        x.headers_at + place * HEADER,
-        record_at,
-        record_at + height,
-        (record_at + 2 * height).to(tl.pointer_type(tl.float16)),
-        kind,
+        data_at,
+        header_at,
+        centre_at,
+        squares_at,
+        squares_at + height,
+        halves_at,
+        x.stored_at + stride(x.stored_stride) * index * 8,
+        count(x.is_stored) != 0,
+        count(x.kind),
         n,
         d,
-        width,
+        padded(d),
+        slices,
         stride(x.row_stride),
-        tl.where(sigma > 0, 1 / sigma + sigma * 0, float("nan")),
     )
+
+
+@triton.jit
+def member_of(x: Input, index: tl.tensor, n: tl.tensor) -> tl.tuple:
+    return slice_of(x, index, None, n, 0)
 
 
 @triton.jit

@@ -30,13 +30,6 @@ _rule = triton.jit(update_wrapper(_rule, accuracy.judge))
 
 
 @triton.jit
-def is_last(counter_at: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """True in the one program that arrives last, which then sees what all the others stored."""
-    tl.debug_barrier()
-    return tl.atomic_add(counter_at, 1, sem="acq_rel", scope="gpu") == programs - 1
-
-
-@triton.jit
 def _field(totals_at: tl.tensor, field: tl.constexpr, rows: tl.tensor, n: tl.tensor) -> tl.tensor:
     places_at = totals_at + n.to(tl.int64) * field + rows
     return tl.load(places_at, rows < n, other=0, cache_modifier=".cg")

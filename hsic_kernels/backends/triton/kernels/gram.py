@@ -8,15 +8,13 @@ from hsic_kernels.backends.triton.kernels.pairs import values
 
 
 @kernel
-def store_tiles(
-    x: Input, matrices_at: tl.tensor, n: tl.int32, centred: tl.int32, S: tl.constexpr
-) -> None:
+def store_tiles(x: Input, matrices_at: tl.tensor, n: tl.int32, S: tl.constexpr) -> None:
     program, strips = tl.program_id(0), tl.cdiv(n, S.rows)
     shifts, stride = strips // 2 + 1, n.to(tl.int64)
     strip, member = program // shifts % strips, program // shifts // strips
     other, mirrored = tiles.partner(strip, program % shifts, strips)
     top, left, matrix_at = strip * S.rows, other * S.cols, matrices_at + member * stride * stride
-    tile = values(member_of(x, member, n, S.halves), top, left, centred, S)
+    tile = values(member_of(x, member, n), top, left, S)
     # Each pair is taken from one place, so that the matrix is symmetric to the bit.
     right = (left - top) + tl.arange(0, S.cols)[None, :] - tl.arange(0, S.rows)[:, None]
     inside = tiles.inside(top, left, n, S) & (mirrored | (right >= 0))
@@ -37,7 +35,7 @@ def store_block(
 ) -> None:
     across = tl.cdiv(width, S.cols)
     top, left = tl.program_id(0) // across * S.rows, tl.program_id(0) % across * S.cols
-    tile = values(member_of(x, 0, n, S.halves), first_row + top, first_col + left, 1, S)
+    tile = values(member_of(x, 0, n), first_row + top, first_col + left, S)
     inside = tl.arange(0, S.rows)[:, None] < height - top
     inside &= tl.arange(0, S.cols)[None, :] < width - left
     tl.store(block_at + tiles.places(top, left, width.to(tl.int64), 1, S), tile, inside)

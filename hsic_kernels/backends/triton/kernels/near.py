@@ -1,66 +1,125 @@
-"""Direct differences for the pairs whose digits the tensor cores' product has lost.
+"""Direct differences, for the pairs whose digits |a|² + |b|² - 2 a·b has lost.
 
-Such a pair is marked by a negative s. Only a tile that has one comes here, and it works in place,
-one column at a time, so that the other tiles pay for it neither in time nor in registers.
+Only those pairs are visited. Each row offers its first partner that is still waiting, and a step
+takes several rows' offers at once.
 """
 
 import triton
 import triton.language as tl
 
+from hsic_kernels.backends.triton.kernels import tiles
 from hsic_kernels.backends.triton.kernels.arguments import Member, widen
 from hsic_kernels.backends.triton.kernels.functions import FAR
 
-_TINY = tl.constexpr(2.0**-120)
-_LARGEST = tl.constexpr(2.0**127)
+# A pair is near if its squared distance is less than this share of |a|² + |b|². That is where
+# float32 loses three bits, and float64 eight.
+SHARE, _SHARE_IN_FLOAT64 = tl.constexpr(2.0**-3), tl.constexpr(2.0**-8)
+# But with |a|² + |b|² below this many sigma², the lost digits are below a kernel's own rounding.
+HARMLESS = tl.constexpr(4.0)
+_OVERFLOWING = tl.constexpr(2.0**1000)
 
 
 @triton.jit
-def _column(x: Member, first: tl.tensor, column: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    # Seeming to depend on the column keeps these pointers inside the loop, and out of registers.
-    last = tl.where(column < x.d, x.n - 1 - first, 0)
-    rows = tl.minimum(tl.arange(0, SIZE), last)
-    return widen(tl.load(x.data_at + (first * x.row_stride + column) + rows * x.row_stride), False)
-
-
-@triton.jit
-def _gaps(
-    x: Member, top: tl.tensor, left: tl.tensor, column: tl.tensor, S: tl.constexpr
+def is_near(
+    distances: tl.tensor, norms: tl.tensor, harmless: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    """(x_j - x_i) / sigma"""
-    a, b = _column(x, top, column, S.rows), _column(x, left, column, S.cols)
-    inverse = tl.where(x.inverse > _LARGEST, _LARGEST, x.inverse).to(tl.float32)
-    return (b[None, :] - a[:, None]).to(tl.float32) * inverse
+    if S.halves > 0:
+        near = (distances < norms * SHARE) & (norms > harmless)
+    else:
+        near = distances < norms * _SHARE_IN_FLOAT64
+    if norms.dtype == tl.float64:
+        near |= norms > _OVERFLOWING
+    return near
 
 
 @triton.jit
-def any_marked(s: tl.tensor) -> tl.tensor:
-    return tl.min(tl.min(s, 1), 0) < 0
+def _first(marked: tl.tensor) -> tl.tensor:
+    """The first marked column in each row, or the number of columns."""
+    COLS: tl.constexpr = marked.shape[1]
+    return tl.min(tl.where(marked, tl.arange(0, COLS)[None, :], COLS), 1)
 
 
 @triton.jit
-def measure(x: Member, s: tl.tensor, top: tl.tensor, left: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Gives the marked pairs their true s, still negative."""
-    s = tl.where(s < 0, -_TINY, s)
-    for column in tl.range(x.d, disable_licm=True):
-        gaps = _gaps(x, top, left, column, S)
-        s = tl.where(s < 0, s - gaps * gaps, s)
-    return tl.where(s < -FAR, -FAR, s)
+def _distances(
+    x: Member, first: tl.tensor, second: tl.tensor, scale: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """|scale (a - b)|² for two lists of rows."""
+    EXACT: tl.constexpr = scale.dtype == tl.float64
+    # A warp takes a pair. Its loads lie at constant offsets, and are in flight together.
+    lanes = tl.arange(0, S.chunk // 2)[None, :]
+    a_at = x.data_at + tl.minimum(first, x.n - 1)[:, None] * x.row_stride + lanes
+    b_at = x.data_at + tl.minimum(second, x.n - 1)[:, None] * x.row_stride + lanes
+    total = tl.zeros([S.pairs, S.chunk // 2], scale.dtype)
+    for start in range(0, x.d, 2 * S.chunk):
+        for offset in tl.static_range(0, 2 * S.chunk, S.chunk // 2):
+            inside = lanes + offset < x.d - start
+            a = widen(tl.load(a_at + start + offset, inside, other=0), EXACT)
+            b = widen(tl.load(b_at + start + offset, inside, other=0), EXACT)
+            gaps = (b - a).to(scale.dtype) * scale
+            total += gaps * gaps
+    found = tl.sum(total, 1)
+    return found if EXACT else tl.where(found > FAR, FAR, found)
+
+
+@triton.jit
+def measure(
+    x: Member,
+    tile: tl.tensor,
+    marked: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Gives the marked pairs their true squared distances, of rows times `scale`. The diagonal is
+    left as it is."""
+    if tiles.meets_diagonal(top, left, S):
+        tile = tl.where(marked & ~tiles.diagonal(top, left, S), -1, tile)
+    else:
+        tile = tl.where(marked, -1, tile)
+    partners = _first(tile < 0)
+    while tl.min(partners) < S.cols:
+        waiting = partners < S.cols
+        slots = tl.where(waiting, tl.cumsum(waiting.to(tl.int32)) - 1, S.pairs)
+        taken = tl.arange(0, S.pairs)[:, None] == slots[None, :]
+        offers = tl.arange(0, S.rows) * S.cols + partners
+        pairs = tl.sum(tl.where(taken, offers[None, :], 0), 1)
+        found = _distances(x, top + pairs // S.cols, left + pairs % S.cols, scale, S)
+        by_row = tl.sum(tl.where(taken, found[:, None], 0), 0)
+        done = tl.where(slots < S.pairs, partners, -1)[:, None] == tl.arange(0, S.cols)[None, :]
+        tile = tl.where(done, by_row[:, None], tile)
+        partners = _first(tile < 0)
+    return tile
+
+
+@triton.jit
+def _numbers(
+    x: Member, rows: tl.tensor, columns: tl.tensor, wanted: tl.tensor, EXACT: tl.constexpr
+) -> tl.tensor:
+    places_at = x.data_at + rows[:, None] * x.row_stride + columns[None, :]
+    return widen(tl.load(places_at, wanted[:, None] & (columns < x.d)[None, :], other=0), EXACT)
 
 
 @triton.jit
 def pull(
     x: Member,
+    total: tl.tensor,
     w: tl.tensor,
-    top: tl.tensor,
+    rows: tl.tensor,
     left: tl.tensor,
-    to_at: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """Adds the sum over j of w_ij (x_j - x_i) / sigma to the strip of packed width at `to_at`."""
-    tl.debug_barrier()  # Other threads of this program wrote those rows.
-    rows = tl.arange(0, S.rows)
-    for column in tl.range(x.d, disable_licm=True):
-        # A gap between rows that do not pull may have overflowed.
-        terms = tl.where(w == 0, 0, w * _gaps(x, top, left, column, S))
-        places_at, inside = to_at + column + rows * x.width, rows < x.n - top
-        tl.store(places_at, tl.load(places_at, inside) + tl.sum(terms, 1), inside)
+    columns: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tensor:
+    """Adds the sum over j of w_ij scale (x_j - x_i) to `total`, for these rows i and columns. Most
+    of w is 0, and its first j is `left`."""
+    COLS: tl.constexpr = w.shape[1]
+    EXACT: tl.constexpr = total.dtype == tl.float64
+    partners = _first(w != 0)
+    while tl.min(partners) < COLS:
+        waiting, taken = partners < COLS, partners[:, None] == tl.arange(0, COLS)[None, :]
+        other = _numbers(x, partners + left, columns, waiting, EXACT)
+        gaps = (other - _numbers(x, rows, columns, waiting, EXACT)).to(total.dtype) * scale
+        total += tl.sum(tl.where(taken, w, 0), 1)[:, None] * gaps
+        w = tl.where(taken, 0, w)
+        partners = _first(w != 0)
+    return total

@@ -1,9 +1,8 @@
-"""W X and the row sums of W, from the tiles of weights.py.
+"""From a block of the weights that kernels/weights.py wrote, to the gradients.
 
-As in FlashAttention, a program owns a strip of rows, walks along it, computes each tile again and
-multiplies it into W X at once. It adds to its own rows in memory, chunk by chunk, so no tile is
-computed twice however large d is. With few strips, several programs split the walk, each into a
-buffer of its own.
+A program makes one tile of dX, a strip of rows by some columns, as a matrix product of W with the
+rows. No other program writes that tile, so there are no atomics. Near pairs are left out of the
+product, and added by direct differences afterwards.
 """
 
 from typing import Any, NamedTuple
@@ -11,135 +10,239 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.triton.kernels import near, tiles
+from hsic_kernels.backends.triton.kernels import header, images, near
 from hsic_kernels.backends.triton.kernels.arguments import (
+    LINEAR,
     Input,
     Member,
     count,
+    job_for,
     kernel,
     member_of,
+    own_tasks,
+    slice_of,
 )
-from hsic_kernels.backends.triton.kernels.pack import half_range
-from hsic_kernels.backends.triton.kernels.pairs import load_halves, split_product
-from hsic_kernels.backends.triton.kernels.weights import Terms, weights
+from hsic_kernels.backends.triton.kernels.products import (
+    centred_rows,
+    load_halves,
+    split_product,
+    units_of,
+)
+from hsic_kernels.backends.triton.kernels.weights import tile_count
 
 
 class Job(NamedTuple):
-    """The work on one input's gradients. Its integers have been through `hide`."""
+    """The same batch as a weights.Job. Its integers have been through `hide`."""
 
     own: Input
-    terms: Terms
-    pulled_at: Any  # (splits, members, n, width): W X.
-    sums_at: Any  # (splits, members, 2, n): the row sums of W and of W∘s.
-    members: Any
-    walks: Any  # The splits are the parts of a walk, times the shares of the terms.
+    images_at: Any
+    sigma_parts_at: Any
+    gradient_at: Any
+    low_at: Any  # If `has_low`, float64 keeps here what rounding the gradient to float32 left over.
+    to_sigmas_at: Any
+    first_member: Any
     shares: Any
     wants_rows: Any
     wants_sigma: Any
+    has_low: Any
+
+
+class Panel(NamedTuple):
+    """The weights of one strip of rows. A walk along it takes each share's tiles in turn."""
+
+    images_at: Any
+    first_image: Any
+    each_images: Any  # From one share's image to the next.
+    side: Any  # Of an image, in tiles.
+    down: Any  # Where the strip starts in the image,
+    top: Any  # and in the input.
+    height: Any
+    left: Any  # The row of the input that the image's first column stands for.
+    tiles: Any  # In one share.
+    shares: Any
 
 
 @triton.jit
-def _split(
-    x: Member, w: tl.tensor, left: tl.tensor, S: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """W, times the units of the packed rows, as high + low in float16 and a unit for each row."""
-    w *= tl.load(x.units_at + left + tl.arange(0, S.cols))[None, :]
-    up, down = half_range(tl.max(tl.abs(w), 1))
-    w *= up[:, None]
-    high = w.to(tl.float16)
-    return high, (w - high.to(tl.float32)).to(tl.float16), down[:, None]
+def _image(panel: Panel, share: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    index = panel.first_image + share * panel.each_images
+    return images.image_of(panel.images_at, index, panel.side, S.tile)
 
 
 @triton.jit
-def _times_rows(
+def _product(x: Member, panel: Panel, start: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The sum over the j that are not near of w_ij x_j, for centred rows."""
+    rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
+    total = tl.zeros([S.rows, S.chunk], tl.float32 if S.halves > 0 else tl.float64)
+    inside = rows < panel.height
+    for share in tl.range(panel.shares, disable_licm=True):
+        image = _image(panel, share, S)
+        for across in range(0, panel.tiles * S.tile, S.cols):
+            places = (panel.down + rows[:, None]) * image.pitch + across + cols[None, :]
+            if S.halves > 0:
+                high_at, low_at = images.halves_at(image)
+                high = tl.load(high_at + places, inside[:, None], other=0)
+                b_high, b_low = load_halves(
+                    x, panel.left + across, start, S.cols, S.chunk, S.halves
+                )
+                if S.halves == 2:
+                    low = tl.load(low_at + places, inside[:, None], other=0)
+                    part = split_product(high, low, b_high, b_low)
+                else:
+                    part = tl.dot(high, b_high)
+                units_at = images.line_at(image, across // S.tile, images.UNITS) + panel.down
+                total += part * tl.load(units_at + rows, inside, other=0).to(tl.float32)[:, None]
+            else:
+                w, partners = (
+                    images.load_far(image, places, inside[:, None]),
+                    panel.left + across + cols,
+                )
+                others = centred_rows(x, partners[:, None], start + tl.arange(0, S.chunk)[None, :])
+                total = tl.dot(w, others, total, out_dtype=tl.float64)
+    return total
+
+
+@triton.jit
+def _differences(
     x: Member,
-    high: tl.tensor,
-    low: tl.tensor,
-    left: tl.tensor,
+    total: tl.tensor,
+    panel: Panel,
     start: tl.tensor,
+    scale: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    b_high, b_low = load_halves(x, left, start, S.cols, S.chunk, S.halves)
-    return split_product(high, low, b_high, b_low) if S.halves == 2 else tl.dot(high, b_high)
-
-
-@triton.jit
-def _walk(
-    job: Job,
-    program: tl.tensor,
-    n: tl.tensor,
-    span: tl.tuple,
-    diagonal: tl.tensor,
-    centred: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    strips, members = tl.cdiv(n, S.rows), count(job.members)
-    walks, shares = count(job.walks), count(job.shares)
-    member, split = program // strips % members, program // strips // members
-    wants_rows = count(job.wants_rows) != 0
-    x = member_of(job.own, member, n, S.halves)
-    top, place = program % strips * S.rows, (program // strips).to(tl.int64) * n
-    pulled_at = job.pulled_at + (place + top) * x.width
-
-    written = False  # Whether the rows in memory hold anything yet.
-    row_sums, sigma_sums = tl.zeros([S.rows], tl.float64), tl.zeros([S.rows], tl.float64)
-    begin, end = tiles.ends(span, n)
-    for left in tl.range(begin + split % walks * S.cols, end, walks * S.cols, disable_licm=True):
-        w, s = weights(
-            x, job.own, job.terms, member, split // walks, shares, top, left, diagonal, centred, S
+    """From `_product` to the sum over all j of w_ij scale (x_j - x_i)."""
+    rows, columns = tl.arange(0, S.rows), start + tl.arange(0, S.chunk)
+    inside, steps = rows < panel.height, panel.shares * panel.tiles
+    # The row sums. And the first tile with a near pair, and the one after the last.
+    sums, begin, end = tl.zeros([S.rows], tl.float64), steps, 0 * steps
+    for first in tl.range(0, steps, 16, disable_licm=True):
+        some = first + tl.arange(0, 16)[:, None]
+        image, exist = _image(panel, some // panel.tiles, S), (some < steps) & inside[None, :]
+        sums_at = (
+            images.line_at(image, some % panel.tiles, images.SUMS) + panel.down + rows[None, :]
         )
-        if count(job.wants_sigma) != 0:
-            sigma_sums += tl.sum((w * tl.abs(s)).to(tl.float64), 1)
-        if wants_rows:
-            if near.any_marked(s):
-                if not written:
-                    tiles.clear_strip(pulled_at, n - top, x.width, S)
-                w, near_w = tl.where(s < 0, 0, w), tl.where(s < 0, w, 0)
-                near.pull(x, near_w, top, left, pulled_at, S)
-                written = True
-            row_sums += tl.sum(w, 1).to(tl.float64)
-            high, low, units = _split(x, w, left, S)
-            tl.debug_barrier()  # Other threads of this program wrote these rows.
-            for start in range(0, x.width, S.chunk):
-                part = _times_rows(x, high, low, left, start, S) * units
-                _add_chunk(x, top, start, pulled_at, part, written, S)
-            written = True
-    rows = top + tl.arange(0, S.rows)
-    tl.store(job.sums_at + 2 * place + rows, row_sums, rows < n)
-    tl.store(job.sums_at + 2 * place + n + rows, sigma_sums, rows < n)
+        sums += tl.sum(tl.load(sums_at, exist, other=0), 0)
+        has_near = tl.load(sums_at + image.pitch * images.HAS_NEAR, exist, other=0) != 0
+        begin = tl.minimum(begin, tl.min(tl.where(has_near, some, steps)))
+        end = tl.maximum(end, tl.max(tl.where(has_near, some + 1, 0)))
+    if S.halves > 0:
+        high, low = load_halves(x, panel.top, start, S.rows, S.chunk, S.halves)
+        own = high.to(tl.float32) + low.to(tl.float32) if S.halves == 2 else high.to(tl.float32)
+        sums *= units_of(x, tl.minimum(panel.top + rows, x.n - 1), scale)
+    else:
+        own = centred_rows(x, panel.top + rows[:, None], columns[None, :])
+    total -= sums.to(total.dtype)[:, None] * own
+
+    for step in tl.range(begin, end, disable_licm=True):
+        one, tile = _image(panel, step // panel.tiles, S), step % panel.tiles
+        flags_at = images.line_at(one, tile, images.HAS_NEAR) + panel.down + rows
+        written = tl.load(flags_at, inside, other=0) != 0
+        places = (
+            (panel.down + rows[:, None]) * one.pitch + tile * S.tile + tl.arange(0, S.tile)[None, :]
+        )
+        w = images.load_near(one, places, written[:, None], S)
+        total = near.pull(x, total, w, panel.top + rows, panel.left + tile * S.tile, columns, scale)
+    return total
 
 
 @triton.jit
-def _add_chunk(
-    x: Member,
-    top: tl.tensor,
-    start: tl.tensor,
-    pulled_at: tl.tensor,
-    part: tl.tensor,
-    written: tl.tensor,
+def _pull_tile(
+    job: Job,
+    member: tl.tensor,
+    panel: Panel,
+    column: tl.tensor,
+    fresh: tl.tensor,
+    n: tl.tensor,
+    factor: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    d, width = count(job.own.d), count(job.own.slice_width)
+    x = slice_of(job.own, member, column // width, n, S.halves)
+    scale = header.read(x, header.POWER, S) if S.halves > 0 else tl.full([], 1, tl.float64)
+    start = column % width // S.chunk * S.chunk
+    total = _product(x, panel, start, S)
+    if x.kind != LINEAR:
+        total = _differences(x, total, panel, start, scale, S)
+    inverse = tl.load(x.header_at + header.INVERSE)
+    total = total * (inverse / scale) * (inverse * factor * 2)
+
     rows, columns = tl.arange(0, S.rows)[:, None], tl.arange(0, S.chunk)[None, :]
-    inside = (rows < x.n - top) & (columns < x.width - start)
-    places_at = pulled_at + start + (rows * x.width + columns)
-    tl.store(places_at, tl.load(places_at, inside & written, other=0) + part, inside)
+    corner = (member.to(tl.int64) * n + panel.top) * d + column
+    places, inside = rows * d + columns, (rows < panel.height) & (columns < d - column)
+    total += tl.load(job.gradient_at + corner + places, inside & ~fresh, other=0)
+    if S.halves == 0 and job.gradient_at.dtype.element_ty == tl.float32:
+        low_at, has_low = job.low_at + corner + places, inside & (count(job.has_low) != 0)
+        total += tl.load(low_at, has_low & ~fresh, other=0)
+        tl.debug_barrier()  # Every thread has read what is now overwritten.
+        tl.store(low_at, total - total.to(tl.float32), has_low)
+    tl.debug_barrier()
+    tl.store(job.gradient_at + corner + places, total, inside)
+
+
+@triton.jit
+def _add_to_sigma(
+    to_at: tl.tensor, parts_at: tl.tensor, parts: tl.tensor, factor: tl.tensor, fresh: tl.tensor
+) -> None:
+    sums = tl.zeros([1024], tl.float64)
+    for start in range(0, parts, 1024):
+        places = start + tl.arange(0, 1024)
+        sums += tl.load(parts_at + places, places < parts, other=0)
+    total = tl.load(to_at, ~fresh, other=0) + tl.sum(sums) * factor
+    tl.debug_barrier()  # Every thread has read what one of them now overwrites.
+    tl.store(to_at, total)
 
 
 @kernel
 def pull(
     first: Job,
     second: Job,
-    first_programs: tl.int32,
-    needs_float64_at: tl.tensor,
+    first_tasks: tl.int32,
+    tasks: tl.int32,
+    needs_float64_at: tl.tensor,  # It runs only if its own type is the one that is needed.
     n: tl.int32,
-    span: tl.tuple,  # The columns that are walked along, as tiles.ends reads them.
-    diagonal: tl.int32,
-    centred: tl.int32,
+    top: tl.int32,
+    height: tl.int32,
+    left: tl.int32,
+    width: tl.int32,
+    side: tl.int32,  # Of an image, in tiles.
+    each_images: tl.int32,  # 1 or 2 for each member and share.
+    fresh: tl.int32,  # Whether no earlier block has written the rows from `left` on.
+    factor: tl.float64,
     S: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0)
-    if tl.load(needs_float64_at) == 0:
-        if second is None or program < first_programs:
-            _walk(first, program, n, span, diagonal, centred, S)
-        else:
-            _walk(second, program - first_programs, n, span, diagonal, centred, S)
+    end, step = own_tasks(tasks, S)
+    if (tl.load(needs_float64_at) != 0) == (S.halves == 0):
+        for ahead in tl.range(0, end, step, disable_licm=True):
+            job, task = job_for(first, second, first_tasks, tl.program_id(0) + ahead)
+            shares, chunks = count(job.shares), tl.cdiv(count(job.own.d), S.chunk)
+            first_strips = tl.cdiv(width, S.rows)
+            strips = first_strips + tl.where(top == left, 0, tl.cdiv(height, S.rows))
+            # A member's last task is for its bandwidth. Neighbouring ones read the same weights.
+            for_rows = strips * chunks * count(job.wants_rows)
+            each = for_rows + count(job.wants_sigma)
+            place, task = task // each, task % each
+            member = count(job.first_member) + place
+            if task < for_rows:
+                mirrored = task // chunks < first_strips
+                down = (task // chunks - tl.where(mirrored, 0, first_strips)) * S.rows
+                panel = Panel(
+                    job.images_at,
+                    place * shares * each_images + tl.where(mirrored, 0, 1),
+                    each_images,
+                    side,
+                    down,
+                    tl.where(mirrored, left, top) + down,
+                    tl.where(mirrored, width, height) - down,
+                    tl.where(mirrored, top, left),
+                    tl.cdiv(tl.where(mirrored, height, width), S.tile),
+                    shares,
+                )
+                column = task % chunks * S.chunk
+                _pull_tile(job, member, panel, column, mirrored & (fresh != 0), n, factor, S)
+            else:
+                inverse = tl.load(member_of(job.own, member, n).header_at + header.INVERSE)
+                parts = shares * tile_count(top, height, left, width, S.tile)
+                parts_at, is_first = job.sigma_parts_at + place * parts, (fresh != 0) & (left == 0)
+                _add_to_sigma(
+                    job.to_sigmas_at + member, parts_at, parts, inverse * factor, is_first
+                )

@@ -3,17 +3,18 @@
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.triton.kernels.arguments import count
+
+@triton.jit
+def triangle(strips: tl.tensor) -> tl.tensor:
+    return strips * (strips + 1) // 2
 
 
 @triton.jit
-def ends(span: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A span is its two ends, through `hide`. None is all n, and takes no registers."""
-    if span is None:
-        begin, end = 0, n
-    else:
-        begin, end = count(span[0]), count(span[1])
-    return begin, end
+def upper(index: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The top and left of a tile on or above the diagonal. They are numbered down each column."""
+    col = tl.sqrt((2 * index).to(tl.float32)).to(tl.int32)  # The column, or one past it.
+    col -= (triangle(col) > index).to(tl.int32)
+    return (index - triangle(col)) * S.rows, col * S.cols
 
 
 @triton.jit
@@ -57,10 +58,16 @@ def places(
 
 
 @triton.jit
-def clear_strip(to_at: tl.tensor, height: tl.tensor, width: tl.tensor, S: tl.constexpr) -> None:
-    """Zeroes the first `height` rows of a strip."""
-    tl.debug_barrier()  # Other threads of this program may still read them.
-    rows, columns = tl.arange(0, S.rows)[:, None], tl.arange(0, 16)[None, :]
-    for start in range(0, width, 16):
-        mask = (rows < height) & (columns < width - start)
-        tl.store(to_at + start + (rows * width + columns), 0, mask)
+def entries(S: tl.constexpr) -> tl.tensor:
+    """The offsets in a tile that lies by itself."""
+    return tl.arange(0, S.rows)[:, None] * S.cols + tl.arange(0, S.cols)[None, :]
+
+
+@triton.jit
+def is_last(counter_at: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in the one program that arrives last, which then sees what all the others stored. The
+    counter starts at 0, and is left so."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter_at, 1, sem="acq_rel", scope="gpu") == programs - 1
+    tl.store(counter_at, 0, last)
+    return last

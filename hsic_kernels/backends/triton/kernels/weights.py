@@ -1,4 +1,4 @@
-"""Tiles of W, from which the gradients follow. With G = d(result)/dK and W = G∘slope,
+"""Writes a block of W, from which the gradients follow. With G = d(result)/dK and W = G∘slope,
 
     dx_i = 2/sigma² sum over j of W_ij (x_j - x_i),    dsigma = sum of W∘s / sigma,
 
@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.triton.kernels import tiles
+from hsic_kernels.backends.triton.kernels import images, near, tiles
 from hsic_kernels.backends.triton.kernels.arguments import (
     LINEAR,
     Input,
     Member,
     count,
-    either,
+    job_for,
+    kernel,
     member_of,
+    own_tasks,
     padded,
     stride,
 )
@@ -54,6 +56,28 @@ class Terms(NamedTuple):
     column_stride: Any
 
 
+class Job(NamedTuple):
+    """A batch of one input's members. Its integers have been through `hide`."""
+
+    terms: Terms
+    own: Input
+    images_at: Any  # For each member and each share, the images that kernels/images.py describes.
+    sigma_parts_at: Any  # (members, shares, tiles): the sums of W∘s.
+    first_member: Any
+    shares: Any  # Of the terms. Each has weights of its own.
+    wants_rows: Any
+    wants_sigma: Any
+
+
+@triton.jit
+def tile_count(
+    top: tl.tensor, height: tl.tensor, left: tl.tensor, width: tl.tensor, side: tl.tensor
+) -> tl.tensor:
+    """layout.Block.tiles, on the device."""
+    down, across = tl.cdiv(height, side), tl.cdiv(width, side)
+    return tl.where(top == left, tiles.triangle(down), down * across)
+
+
 @triton.jit
 def _term(
     terms: Terms,
@@ -71,14 +95,14 @@ def _term(
         down, across = tl.where(index == 0, down, across), tl.where(index == 0, across, down)
         places = tiles.places(top, left, down, across, S)
         tile = tl.load(matrix_at + places, tiles.inside(top, left, n, S), other=0).to(TYPE)
-    elif S.halves > 0 and count(terms.source) == KEPT:
+    elif count(terms.source) == KEPT:
         side = padded(n)
         places_at = terms.matrices_at + index * side * side + tiles.places(top, left, side, 1, S)
         tile = tl.load(places_at, tiles.inside(top, left, side, S), other=0)
     else:
         source = count(terms.source)
-        other = member_of(terms.other, tl.where(source == PARTNER, output, index), n, S.halves)
-        tile = values(other, top, left, 1, S)
+        other = member_of(terms.other, tl.where(source == PARTNER, output, index), n)
+        tile = values(other, top, left, S)
     return tile
 
 
@@ -122,40 +146,110 @@ def _offsets(
 
 
 @triton.jit
-def weights(
-    x: Member,
-    source: Input,  # Of x.
-    terms: Terms,
+def _centred_sum(
+    job: Job,
     member: tl.tensor,
     share: tl.tensor,
-    shares: tl.tensor,
+    n: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
-    diagonal: tl.tensor,
-    centred: tl.tensor,
     S: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """W from one share of the terms, and s, which is negative for near pairs."""
+) -> tl.tensor:
+    """G, from one share of the terms."""
+    terms, shares = job.terms, count(job.shares)
     each, own = count(terms.each), member * count(terms.own_output)
-    w = tl.zeros([S.rows, S.cols], tl.float64 if S.halves == 0 else tl.float32)
+    g = tl.zeros([S.rows, S.cols], tl.float64 if S.halves == 0 else tl.float32)
     for term in tl.range(share, count(terms.outputs) * each, shares, disable_licm=True):
         output = own + term // each
         if not S.own_term:
-            tile = _term(terms, output, term % each, x.n, top, left, S)
+            tile = _term(terms, output, term % each, n, top, left, S)
         else:
-            chosen = either(term % 2 == 0, terms.other, source)
-            tile = values(member_of(chosen, output, x.n, S.halves), top, left, 1, S)
-        w += tile * _weight(terms, output, term % each, S)
-    down, down_rest = _offsets(terms, own, share, shares, top, x.n, S.rows, S)
-    across, across_rest = _offsets(terms, own, share, shares, left, x.n, S.cols, S)
-    w = w - down[:, None] - across[None, :] - (down_rest[:, None] + across_rest[None, :])
+            chosen = job_for(terms.other, job.own, 1, term % 2)[0]
+            tile = values(member_of(chosen, output, n), top, left, S)
+        g += tile * _weight(terms, output, term % each, S)
+    down, down_rest = _offsets(terms, own, share, shares, top, n, S.rows, S)
+    across, across_rest = _offsets(terms, own, share, shares, left, n, S.cols, S)
+    return g - down[:, None] - across[None, :] - (down_rest[:, None] + across_rest[None, :])
 
-    if x.kind == LINEAR:
-        s = tl.zeros_like(w)
-    else:
-        s = pairs(x, top, left, centred, S)
-        w *= radial(x.kind, tl.abs(s), 0.0)[1]
-    # Under a radial kernel a row does not pull on itself.
-    if tiles.meets_diagonal(top, left, S) & ((diagonal == 0) | (x.kind != LINEAR)):
+
+@triton.jit
+def _times_slope(
+    x: Member,
+    g: tl.tensor,
+    sigma_part_at: tl.tensor,
+    wants_sigma: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """W, and which of its pairs are near."""
+    s, row_norms, col_norms = pairs(x, top, left, S)
+    w = tiles.clear_margin(g * radial(x.kind, s, 0.0)[1], top, left, x.n, S)
+    if wants_sigma:
+        tl.store(
+            sigma_part_at, tl.sum(tl.sum((w * s).to(tl.float64), 1)) * tl.where(top == left, 1, 2)
+        )
+    is_near = near.is_near(s, row_norms[:, None] + col_norms[None, :], near.HARMLESS, S)
+    # Equal rows do not pull on each other, and nor does a row on itself.
+    w = tl.where(is_near & (s == 0), w * 0, w)
+    if top == left:
         w = tl.where(tiles.diagonal(top, left, S), 0, w)
-    return tiles.clear_margin(w, top, left, x.n, S), s
+    return w, is_near & (w != 0)
+
+
+@kernel
+def weigh(
+    first: Job,
+    second: Job,
+    first_tasks: tl.int32,
+    tasks: tl.int32,
+    needs_float64_at: tl.tensor,  # It runs only if its own type is the one that is needed.
+    n: tl.int32,
+    block_top: tl.int32,
+    height: tl.int32,
+    block_left: tl.int32,
+    width: tl.int32,
+    side: tl.int32,  # Of an image, in tiles.
+    each_images: tl.int32,  # 1 or 2 for each member and share.
+    diagonal: tl.int32,
+    S: tl.constexpr,
+) -> None:
+    end, step = own_tasks(tasks, S)
+    if (tl.load(needs_float64_at) != 0) == (S.halves == 0):
+        for ahead in tl.range(0, end, step, disable_licm=True):
+            job, task = job_for(first, second, first_tasks, tl.program_id(0) + ahead)
+            each, shares = (
+                tile_count(block_top, height, block_left, width, S.rows),
+                count(job.shares),
+            )
+            tile, panel = task % each, task // each
+            if block_top == block_left:
+                down, across = tiles.upper(tile, S)
+            else:
+                strips = tl.cdiv(height, S.rows)
+                down, across = tile % strips * S.rows, tile // strips * S.cols
+            top, left = block_top + down, block_left + across
+            member = count(job.first_member) + panel // shares
+            g = _centred_sum(job, member, panel % shares, n, top, left, S)
+            x = member_of(job.own, member, n)
+            if x.kind == LINEAR:
+                if (top == left) & (diagonal == 0):
+                    g = tl.where(tiles.diagonal(top, left, S), 0, g)
+                w, is_near = tiles.clear_margin(g, top, left, n, S), tl.zeros(g.shape, tl.int1)
+            else:
+                wants_sigma = count(job.wants_sigma) != 0
+                w, is_near = _times_slope(
+                    x, g, job.sigma_parts_at + task, wants_sigma, top, left, S
+                )
+            if count(job.wants_rows) != 0:
+                mirror = images.image_of(job.images_at, panel * each_images, side, S.rows)
+                index = panel * each_images + (block_top != block_left).to(tl.int32)
+                image = images.image_of(job.images_at, index, side, S.rows)
+                has_near = tl.max(tl.max(is_near.to(tl.int32), 1)) != 0
+                if S.halves > 0 and has_near:
+                    images.store_near(image, tl.where(is_near, w, 0), down, across, 1, S)
+                    if top != left:
+                        images.store_near(mirror, tl.where(is_near, w, 0), across, down, 0, S)
+                images.store(image, x, w, is_near, has_near, down, across, left, 1, S)
+                if top != left:
+                    images.store(mirror, x, w, is_near, has_near, across, down, top, 0, S)
