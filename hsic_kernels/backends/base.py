@@ -74,8 +74,9 @@ class Strip(NamedTuple):
 class Backend(ABC):
     # Whether it needs the numbers of each row to be adjacent, and a given matrix to be contiguous.
     needs_adjacent_columns = False
-    # What a call by covariances costs whatever its size, in multiply-adds of this back end's tiles.
+    # What a call by covariances costs whatever its size, in float32 multiply-adds.
     covariance_overhead = 3e6
+    tile_cost = 1  # Of a multiply-add in its tiles, over one in float32.
     widest: float = math.inf  # The most columns that it takes.
     advice = ""  # It ends the warning that this back end has failed.
 

@@ -47,19 +47,3 @@ def sample(x: Tensor) -> Tensor:
 
 def _take(x: Tensor, indices: Tensor) -> Tensor:
     return x[torch.arange(x.shape[0], device=x.device)[:, None], indices]
-
-
-def find(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The rule in plain PyTorch, for one (n, d) member.
-
-    Returns sigma, and an (n, n) mask of the median pairs above the diagonal. Equal rows have no
-    such pair and get sigma = 1. Rows that are not finite get NaN.
-    """
-    x, n = x.detach().double(), x.shape[0]
-    distances = torch.pdist(x).square_()
-    median = distances.masked_fill_(distances == 0, torch.nan).nanmedian()
-    tied = distances.sub_(median).abs_() <= TIE * median
-    del distances
-    above = torch.ones(n, n, dtype=torch.bool, device=x.device).triu_(1)
-    sigma = torch.where(median.isnan(), 1, median.sqrt()) + (x * 0).sum()
-    return sigma, torch.zeros_like(above).masked_scatter_(above, tied)

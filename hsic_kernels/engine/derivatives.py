@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.torch import covariance
-from hsic_kernels.backends.torch.tiles import Tiles, without_diagonal
+from hsic_kernels.backends.torch import covariance, median
+from hsic_kernels.backends.torch.distances import MOST_SLICES, Rows
+from hsic_kernels.backends.torch.tiles import is_near_one, less_one_or_not
 from hsic_kernels.core import bandwidth
 from hsic_kernels.core.estimators import Estimator, alignment
-from hsic_kernels.core.spec import LINEAR, Inputs, KernelSpec, Spec
-from hsic_kernels.kernels import Gaussian
-
-_ALL = slice(None)
+from hsic_kernels.core.spec import GIVEN, LINEAR, Inputs, KernelSpec, Spec
+from hsic_kernels.kernels import FUNCTIONS
 
 
 def output(spec: Spec, inputs: Inputs) -> Tensor:
@@ -34,7 +33,7 @@ def output(spec: Spec, inputs: Inputs) -> Tensor:
     if spec.mode == "class_mean":
         second = second.mean(0, keepdim=True)
     if spec.unbiased:
-        first, second = without_diagonal(first), without_diagonal(second)
+        first, second = _without_diagonal(first), _without_diagonal(second)
 
     def hsic(a: Tensor, b: Tensor) -> Tensor:
         return estimator.value((a * b).sum((1, 2)), a.sum(-1), b.sum(-1))
@@ -45,15 +44,41 @@ def output(spec: Spec, inputs: Inputs) -> Tensor:
 
 
 def _matrices(x: Tensor, kernel: KernelSpec, sigma: Tensor | None, centred: bool = True) -> Tensor:
-    if sigma is None and kernel.metric == "distance":
-        sigma = _median(x)
-    tiles = Tiles(x, kernel, sigma, centred)
-    return tiles.values(tiles.pairs(_ALL, _ALL))
+    """If they are to be `centred`, they come less what that removes, as the back end's tiles do."""
+    if kernel == GIVEN:
+        return x
+    rows = Rows(x.detach(), "typical" if centred else "zero")
+    if kernel == LINEAR:
+        moved = x.double() if rows.origin is None else x.double() - rows.origin
+        return moved @ moved.mT
+    radial, sigma = FUNCTIONS[kernel.function], _median(x) if sigma is None else sigma
+    squares = torch.where((sigma > 0) & sigma.isfinite(), sigma, torch.nan).square()[:, None, None]
+    s = _distances(x) / squares
+    if not centred:
+        return radial.value(s)
+    typical = rows.typical_distance() / squares.detach()
+    near_one = is_near_one(radial.value(typical))
+    return less_one_or_not(radial, s, near_one) - less_one_or_not(radial, typical, near_one)
+
+
+def _distances(x: Tensor) -> Tensor:
+    """The squares, to every digit. The product formula lends them its derivatives."""
+    rows, whole = Rows(x.detach()), slice(0, x.shape[1])
+    assert rows.origin is not None
+    moved = x.double() - rows.origin
+    norms = moved.square().sum(-1, keepdim=True)
+    rough = _without_diagonal(torch.baddbmm(norms + norms.mT, moved, moved.mT, alpha=-2))
+    exact = rows.distances(whole, whole, MOST_SLICES, rows.fingerprints())
+    return exact + (rough - rough.detach())
 
 
 def _median(x: Tensor) -> Tensor:
-    x = bandwidth.sample(x)
-    tied = torch.stack([bandwidth.find(member)[1] for member in x])
-    distances = Tiles(x, Gaussian.spec, None, centred=False).pairs(_ALL, _ALL)
+    distances = _distances(bandwidth.sample(x))
+    whole, found = slice(0, distances.shape[1]), distances.detach()
+    tied = median.tied(found, median.select(lambda _: found, [(whole, whole)], True, False))
     count = tied.sum((1, 2))
     return ((distances * tied).sum((1, 2)) / count.clamp(min=1) + (count == 0)).sqrt()
+
+
+def _without_diagonal(square: Tensor) -> Tensor:
+    return square * (1 - torch.eye(square.shape[-1], dtype=square.dtype, device=square.device))

@@ -11,7 +11,7 @@ from hsic_kernels.core.spec import LINEAR, Problem
 _COVARIANCE_PADDING, _TILE_PADDING = 16, 64
 
 
-def takes_covariances(problem: Problem, overhead: float) -> bool:
+def takes_covariances(problem: Problem, overhead: float, tile_cost: float) -> bool:
     """Whether they cost less, in float32 multiply-adds, forward plus backward."""
     if not problem.is_hsic or any(x.kernel != LINEAR for x in problem.operands):
         return False
@@ -25,4 +25,4 @@ def takes_covariances(problem: Problem, overhead: float) -> bool:
     if problem.mode == "cka":
         covariances += 4 * x.members * width_x**2 + 2 * y.members * width_y**2
     tiles = x.members * (3 * x.d + _TILE_PADDING) + y.members * (y.d + _TILE_PADDING)
-    return n * covariances + overhead < n * n * tiles / 2
+    return n * covariances + overhead < tile_cost * n * n * tiles / 2

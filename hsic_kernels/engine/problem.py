@@ -59,7 +59,7 @@ def describe(
         for side, t in enumerate(data)
     )
     problem = Problem(spec.mode, operands, spec.unbiased, result_type(spec, x, y), x.device)
-    if linear.takes_covariances(problem, backend.covariance_overhead):
+    if linear.takes_covariances(problem, backend.covariance_overhead, backend.tile_cost):
         problem = problem._replace(algorithm="covariances")
     _check_problem(problem)
     return backend, problem, copies

@@ -3,14 +3,17 @@
 With no kernel function to fuse, the GPU back ends leave these products to PyTorch too.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.base import Gradients, Program
+from hsic_kernels.backends.base import Gradients, Program, Workspace
 from hsic_kernels.backends.workspace import Layout, Summary
 from hsic_kernels.core.estimators import Estimator, alignment, alignment_slopes
 from hsic_kernels.core.spec import Inputs, Mode, Problem, as_batch
 
+_KEPT_NUMBERS = 1 << 20  # Up to so many, the centred rows are kept for the backward pass.
 _PAIRS = (0, 1), (0, 0), (1, 1)  # The inputs of CKA's three terms. HSIC is the first.
 
 
@@ -26,10 +29,10 @@ def _centred(mode: Mode, x: Tensor, y: Tensor) -> list[Tensor]:
     rows = []
     for data in as_batch(x), as_batch(y):
         # Taking a row off first makes constant columns exactly zero.
-        data = data.double() - data[:, :1].detach().double()
-        rows.append(data - data.mean(1, keepdim=True))
-    if mode == "class_mean":
-        rows[1] = rows[1].transpose(0, 1).flatten(1)[None] / len(y) ** 0.5
+        data = (data := data.double()) - data.narrow(1, 0, 1).detach()
+        rows.append(data.sub_(data.sum(1, keepdim=True), alpha=1 / data.shape[1]))
+    if mode == "class_mean" and (classes := rows[1].shape[0]) > 1:
+        rows[1] = rows[1].transpose(0, 1).flatten(1)[None] / classes**0.5
     return rows
 
 
@@ -44,6 +47,14 @@ def _hsic(estimator: Estimator, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return estimator.value(products - (own_x * own_y).sum(-1), -own_x, -own_y), covariance
 
 
+class _Kept:
+    """The workspace of a small eager call. Holding on to its tensors is quicker than copying."""
+
+    rows: list[Tensor]
+    terms: list[Tensor]
+    covariances: list[Tensor]
+
+
 class CovarianceProgram(Program):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -55,37 +66,51 @@ class CovarianceProgram(Program):
             shapes += [(x.members, x.d, x.d), (y.members, y.d, y.d)]
         self._covariances = [layout.take(torch.float64, *shape) for shape in shapes]
         self.workspace_bytes = layout.nbytes
+        self._is_small = math.prod(x.shape) + math.prod(y.shape) <= _KEPT_NUMBERS
 
-    def forward(self, inputs: Inputs, output: Tensor, workspace: Tensor) -> None:
-        rows, terms = _centred(self.problem.mode, inputs.x, inputs.y), self._terms.view(workspace)
-        for term, (region, (a, b)) in enumerate(zip(self._covariances, _PAIRS, strict=False)):
-            terms[:, term], covariance = _hsic(self._estimator, rows[a], rows[b])
-            region.view(workspace).copy_(covariance)
-        output.view(-1).copy_(alignment(*terms.T) if self.problem.mode == "cka" else terms[:, 0])
+    def new_workspace(self, like: Tensor) -> Workspace:
+        return _Kept() if self._is_small else super().new_workspace(like)
+
+    def forward(self, inputs: Inputs, output: Tensor, workspace: _Kept | Tensor) -> None:
+        rows = _centred(self.problem.mode, inputs.x, inputs.y)
+        found = [
+            _hsic(self._estimator, rows[a], rows[b]) for a, b in _PAIRS[: len(self._covariances)]
+        ]
+        terms, covariances = map(list, zip(*found, strict=True))
+        output.view(-1).copy_(alignment(*terms) if self.problem.mode == "cka" else terms[0])
+        if isinstance(workspace, _Kept):
+            workspace.rows, workspace.terms, workspace.covariances = rows, terms, covariances
+            return
+        for index, region in enumerate(self._covariances):
+            self._terms.view(workspace)[:, index] = terms[index]
+            region.view(workspace).copy_(covariances[index])
 
     def backward(
-        self, inputs: Inputs, workspace: Tensor, grad_output: Tensor, gradients: Gradients
+        self, inputs: Inputs, workspace: _Kept | Tensor, grad_output: Tensor, gradients: Gradients
     ) -> None:
         mode, estimator = self.problem.mode, self._estimator
-        rows = _centred(mode, inputs.x, inputs.y)
-        matrices = [region.view(workspace) for region in self._covariances]
-        weights = 2 * estimator.scale * grad_output.double().view(-1, 1)
+        if isinstance(workspace, _Kept):
+            rows, terms, matrices = workspace.rows, workspace.terms, workspace.covariances
+        else:
+            rows, terms = _centred(mode, inputs.x, inputs.y), list(self._terms.view(workspace).T)
+            matrices = [region.view(workspace) for region in self._covariances]
+        weights = [grad_output.double().view(-1, 1, 1) * (2 * estimator.scale)]
         if mode == "cka":
-            weights = weights * alignment_slopes(self._terms.view(workspace))
-        weights = weights[..., None, None]
+            slopes = alignment_slopes(torch.stack(torch.broadcast_tensors(*terms), 1))
+            weights = list(weights[0] * slopes.T[..., None, None])
         for side, gradient in enumerate(gradients[:2]):
             if gradient is None:
                 continue
             own, other = rows[side], rows[1 - side]
-            total = other @ (weights[:, 0] * (matrices[0] if side else matrices[0].mT))
+            total = other @ (weights[0] * (matrices[0] if side else matrices[0].mT))
             if mode == "cka":
-                total += own @ (2 * weights[:, 1 + side] * matrices[1 + side])
+                total += own @ (2 * weights[1 + side] * matrices[1 + side])
             if not estimator.diagonal:
                 norms = other.square().sum(-1, keepdim=True)
                 factors = (
                     estimator.total * norms.sum(1, keepdim=True) - (1 + 2 * estimator.row) * norms
                 )
-                through_norms = weights[:, 0] * factors * own
+                through_norms = weights[0] * factors * own
                 total += through_norms - through_norms.mean(1, keepdim=True)
             total = total.sum_to_size(own.shape)
             if mode == "class_mean" and side:

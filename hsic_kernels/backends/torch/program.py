@@ -1,22 +1,22 @@
 """HSIC, CKA and Gram matrices by tiles, in plain PyTorch.
 
-It visits the square tiles on and above the diagonal, for all members of a batch at once, and
-computes them again for the backward pass. With G = d(result)/dK and W = G∘slope,
-
-    dx_i = -2/sigma² sum over j of W_ij (x_i - x_j),    dsigma = sum of W∘s / sigma,
-
-and for the linear kernel dX = 2 G X.
+It visits the square tiles on and above the diagonal, for as many members of a batch at once as fill
+a tile. An eager call keeps its tiles for the backward pass while they fit.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import combinations_with_replacement
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hsic_kernels.backends.base import Gradients, Program
-from hsic_kernels.backends.torch.tiles import Tiles, without_diagonal
+from hsic_kernels.backends.torch.distances import clear_diagonal, part
+from hsic_kernels.backends.torch.matrices import Matrices, Median, Schedule
+from hsic_kernels.backends.torch.median import Span
+from hsic_kernels.backends.torch.tiles import MEDIAN_ROOM, ROOM, Options, add_row_sums
 from hsic_kernels.backends.workspace import Layout, Summary
 from hsic_kernels.core import bandwidth
 from hsic_kernels.core.estimators import (
@@ -27,245 +27,314 @@ from hsic_kernels.core.estimators import (
     alignment,
     alignment_slopes,
 )
-from hsic_kernels.core.spec import LINEAR, Inputs, Operand, Problem, TileRange, as_batch
+from hsic_kernels.core.spec import Inputs, Operand, Problem, as_batch
+
+_KEPT_TILES = 8  # How many full tiles of each kind an input may keep.
+_SMALL = 1 << 16  # Up to so many entries, a call's time goes by its number of operations.
+_TERMS = (0, 1), (0, 0), (1, 1)  # The inputs of CKA's three terms. HSIC is the first.
+
+
+class _Kept:
+    """The workspace of an eager call, which may hold more than bytes."""
+
+    def __init__(self) -> None:
+        # For x and for y, the matrices of each run of outputs, or the one that they all share.
+        self.sides: list[list[Matrices]] = []
+        self.terms: list[Tensor] = []
 
 
 class TileProgram(Program):
-    """`entries` is the size of a tile, over all members."""
+    """`entries` is the size of a tile, over all its members. `looks` is as in Options."""
 
-    def __init__(self, problem: Problem, entries: int) -> None:
+    def __init__(self, problem: Problem, entries: int, looks: bool) -> None:
         super().__init__(problem)
-        self._estimator = Estimator.of(problem.n, problem.unbiased)
-        self._side = max(math.isqrt(entries // max(x.members for x in problem.operands)), 16)
-        layout, sample = Layout(), min(problem.n, bandwidth.MOST_ROWS)
+        n, operands = problem.n, problem.operands
+        self._estimator, self._looks = Estimator.of(n, problem.unbiased), looks
+        self._side, sample = _even_part(n, math.isqrt(entries)), min(n, bandwidth.MOST_ROWS)
+        members = max(entries // (self._side * max(self._side, *(x.d for x in operands))), 1)
+        self._strips, self._runs = _cut(n, self._side), _cut(problem.outputs, members)
+        self._differentiated = [side for side, x in enumerate(operands) if x.is_differentiated]
+        # The groups of members of an input that all outputs share, or None.
+        self._shared = [
+            _cut(x.members, members) if x.members == 1 or self._averages(side) else None
+            for side, x in enumerate(operands)
+        ]
+        sample_spans = list(combinations_with_replacement(_cut(sample, math.isqrt(entries)), 2))
+        self._schedules = [
+            self._schedule(side, x, sample_spans, entries) for side, x in enumerate(operands)
+        ]
+        # Bytes are all that the compiler's operators can keep. The tiles are computed again then.
+        self._unkept = [s._replace(keeps_values=False, keeps_slopes=False) for s in self._schedules]
+        layout = Layout()
         self._summary = Summary.of(problem, layout)
-        # What the median rule found for an input: each member's sigma, and dsigma/dx.
         self._medians = {
             side: (
-                layout.take(torch.float64, x.members),
+                layout.take(torch.float64, x.members, 1, 1),
                 layout.take(torch.float64, x.members * x.needs_grad, sample, x.d),
             )
-            for side, x in enumerate(problem.operands)
+            for side, x in enumerate(operands)
             if x.bandwidth == "median"
         }
         self.workspace_bytes = layout.nbytes
 
-    def forward(self, inputs: Inputs, output: Tensor, workspace: Tensor) -> None:
-        problem, estimator = self.problem, self._estimator
-        self._summary.needs_float64.view(workspace).zero_()  # There is no float32 here.
-        for side, (sigmas, slopes) in self._medians.items():
-            sample: Any = inputs[2 + side]
-            rows = as_batch(inputs[side]) if sample is None else sample.rows
-            self._apply_median_rule(rows, sigmas.view(workspace), slopes.view(workspace))
-        if problem.mode == "median":
-            output.view(-1).copy_(self._medians[0][0].view(workspace))
-            return
-        tiles = self._tiles(inputs, workspace)
-        if not problem.is_hsic:
-            return self._write_matrices(tiles[0], as_batch(output))
-        if problem.tiles:
-            self._sum(tiles, output)
-            return
-        sums = self._sum(tiles)
-        terms, offsets = sums.finish(estimator)
-        if problem.mode == "cka" and problem.unbiased:
-            uncentred = estimator.scale * sums.products[:, 1:3]
-            # Only on the CPU is it free to look.
-            if not terms.is_cpu or (terms[:, 1:] < LITTLE_LEFT * uncentred).any():
-                terms, _ = self._sum(tiles, earlier=offsets).finish(estimator)
-            terms[:, 1:].masked_fill_(terms[:, 1:] < NOTHING_LEFT * uncentred, 0)
-        self._summary.terms.view(workspace).copy_(terms)
-        self._summary.offsets.view(workspace).copy_(offsets)
-        output.view(-1).copy_(alignment(*terms.T) if problem.mode == "cka" else terms[:, 0])
+    def new_workspace(self, like: Tensor) -> _Kept:
+        return _Kept()
+
+    def forward(self, inputs: Inputs, output: Tensor, workspace: _Kept | Tensor) -> None:
+        problem, kept = self.problem, workspace if isinstance(workspace, _Kept) else _Kept()
+        with torch.inference_mode():  # It makes each small operation a little quicker.
+            self._start(
+                kept, inputs, inputs[2:], self._schedules if kept is workspace else self._unkept
+            )
+            if problem.mode == "median":
+                for outputs, x in zip(self._runs, kept.sides[0], strict=True):
+                    output.view(-1, 1, 1)[outputs] = next(x.tiles()).sigma
+            elif not problem.is_hsic:
+                self._write_matrices(kept, as_batch(output))
+            elif problem.tiles:
+                self._write_sums(kept, Sums.of(output))
+            else:
+                terms = kept.terms = self._terms(kept)
+                output.view(-1).copy_(alignment(*terms) if problem.mode == "cka" else terms[0])
+            if isinstance(workspace, Tensor):
+                self._store(kept, workspace)
+        for operand, each in zip(problem.operands, kept.sides, strict=True):
+            for x in () if operand.needs_grad else each:
+                x.release_rows()
 
     def backward(
-        self, inputs: Inputs, workspace: Tensor, grad_output: Tensor, gradients: Gradients
+        self, inputs: Inputs, workspace: _Kept | Tensor, grad_output: Tensor, gradients: Gradients
     ) -> None:
-        problem, tiles = self.problem, self._tiles(inputs, workspace)
-        pullbacks = {
-            side: _Pullback(tiles[side], x)
-            for side, x in enumerate(problem.operands)
-            if x.is_differentiated
-        }
-        if problem.mode == "median":
-            pullbacks[0].sigma += grad_output.view(-1)
-        elif problem.is_hsic:
-            self._pull_hsic(tiles, pullbacks, workspace, grad_output)
-        else:
-            matrices = as_batch(grad_output)
+        with torch.inference_mode():
+            kept = workspace if isinstance(workspace, _Kept) else self._restore(inputs, workspace)
+            for side in self._differentiated:
+                for x in kept.sides[side]:
+                    x.start_gradients()
+            if self.problem.is_hsic:
+                self._pull_hsic(kept, grad_output)
+            elif self.problem.mode == "median":
+                for outputs, x in zip(self._runs, kept.sides[0], strict=True):
+                    x.sigma_gradients[0] += grad_output.view(-1, 1, 1)[outputs]
+            else:
+                self._pull_matrices(kept, as_batch(grad_output))
+            for side in self._differentiated:
+                to_x = None if (to_x := gradients[side]) is None else as_batch(to_x)
+                for x in kept.sides[side]:
+                    x.write_gradients(to_x, gradients[2 + side], inputs[2 + side])
 
-            def symmetric(rows: slice, cols: slice) -> Tensor:
-                return (matrices[:, rows, cols].double() + matrices[:, cols, rows].mT) / 2
+    def _averages(self, side: int) -> bool:
+        return side == 1 and self.problem.mode == "class_mean" and self.problem.y.members > 1
 
-            for rows, cols, g in self._walk(symmetric):
-                pullbacks[0].add(g, tiles[0].pairs(rows, cols), rows, cols)
-        for side, pullback in pullbacks.items():
-            if (to_sigma := gradients[2 + side]) is not None:
-                to_sigma.copy_(pullback.sigma)
-            if (to_data := gradients[side]) is None:
-                continue
-            if side in self._medians:
-                slopes = pullback.sigma[:, None, None] * self._medians[side][1].view(workspace)
-                if isinstance(sample := inputs[2 + side], bandwidth.Sample):
-                    slots = sample.slots.long()[..., None]
-                    slopes = slopes.take_along_dim(slots.clamp(min=0), 1) * (slots >= 0)
-                pullback.data += slopes
-            as_batch(to_data).copy_(pullback.data)
+    def _schedule(self, side: int, x: Operand, sample_spans: list[Span], entries: int) -> Schedule:
+        problem, n = self.problem, self.problem.n
+        room = MEDIAN_ROOM if x.bandwidth == "median" else ROOM[problem.dtype]
+        less: Any = "nothing" if problem.mode == "gram" else "typical"
+        is_biased_hsic = problem.mode in ("paired", "class_mean") and not problem.unbiased
+        if self._looks and is_biased_hsic and not problem.tiles and x.members * n * n <= _SMALL:
+            less = "one"
+        options = Options(x.kernel, less, room, self._looks)
+        fitting = _KEPT_TILES * entries // (n * (n + self._side) // 2)
+        is_one_tile, all_fit = n == self._side, x.members <= fitting
+        read_again = problem.is_hsic and (
+            problem.operands[1 - side].is_differentiated
+            or (problem.mode == "cka" and x.is_differentiated)
+        )
+        return Schedule(
+            *(x, options, self._estimator, sample_spans, is_one_tile),
+            keeps_distances=n <= bandwidth.MOST_ROWS and (is_one_tile or all_fit),
+            keeps_values=read_again and (all_fit or (self._averages(side) and fitting > 0)),
+            keeps_slopes=x.is_differentiated and all_fit,
+        )
 
-    def _tiles(self, inputs: Inputs, workspace: Tensor) -> list[Tiles]:
-        found = []
-        for side, x in enumerate(self.problem.operands):
-            data, sigma = as_batch(inputs[side]), inputs[2 + side]
-            if side in self._medians:
-                sigma = self._medians[side][0].view(workspace)
-            elif x.bandwidth == "number":
-                sigma = data.new_full((1,), float(sigma), dtype=torch.float64)
-            # A batch of stride 0 is computed once, and broadcasts.
-            if x.strides[0] == 0 and x.bandwidth != "per_member":
-                data, sigma = data[:1], sigma if sigma is None else sigma[:1]
-            found.append(Tiles(data, x.kernel, sigma, centred=self.problem.mode != "gram"))
-        return found
+    def _start(self, kept: _Kept, inputs: Inputs, sigmas: Any, schedules: list[Schedule]) -> None:
+        for side, schedule in enumerate(schedules):
+            source = schedule, as_batch(inputs[side]), sigmas[side]
+            if groups := self._shared[side]:
+                kept.sides.append([Matrices(*source, groups, self._averages(side))])
+            else:
+                kept.sides.append([Matrices(*source, [run], False) for run in self._runs])
 
-    def _apply_median_rule(self, x: Tensor, sigmas: Tensor, slopes: Tensor) -> None:
-        for member, data in enumerate(x[:1] if x.stride(0) == 0 else x):
-            members = slice(None) if x.stride(0) == 0 else slice(member, member + 1)
-            sigmas[members], tied = bandwidth.find(data)
-            if not len(slopes):
-                continue
-            rows_of = Tiles(data[None], LINEAR, None).rows
-            total = torch.zeros_like(data[None], dtype=torch.float64)
-            for rows, cols in self._spans(len(data)):
-                w = tied[None, rows, cols].double()
-                total[:, rows] += _weighted_differences(w, rows_of(rows), rows_of(cols))
-                total[:, cols] += _weighted_differences(w.mT, rows_of(cols), rows_of(rows))
-            slopes[members] = total / (tied.count_nonzero().clamp(min=1) * sigmas[member])
+    def _visit(self, kept: _Kept) -> Iterator[tuple[Span, int, list[Matrices]]]:
+        """Each tile of the problem's range, for each run of outputs, with that run's number."""
+        (index, parts), strips = self.problem.tiles or (0, 1), self._strips
+        count, last = len(strips) * (len(strips) + 1) // 2, len(self._runs) - 1
+        for number, span in enumerate(combinations_with_replacement(strips, 2)):
+            for place in range(last + 1) if number * parts // count == index else ():
+                run = [side[place % len(side)] for side in kept.sides]
+                yield span, place, run
+                for x, shared in zip(run, self._shared, strict=True):
+                    if place == last or not shared:
+                        x.finish_tile(span)
 
-    def _sum(
-        self, tiles: list[Tiles], packed: Tensor | None = None, earlier: Tensor | None = None
-    ) -> Sums:
-        """The offsets of an `earlier` pass are taken off each entry."""
-        problem = self.problem
-        if packed is None:
-            packed = tiles[0].sigma.new_empty(problem.outputs, Sums.width(problem.n))
-        sums = Sums.of(packed.zero_())
-        for rows, cols in self._spans(problem.n, problem.tiles):
-            both = [side.values(side.pairs(rows, cols)) for side in tiles]
-            if problem.mode == "class_mean":
-                both[1] = both[1].mean(0, keepdim=True)
-            for side in 0, 1:
-                if earlier is not None:
-                    both[side] = _centre(both[side], earlier[:, side], rows, cols)
-                if rows == cols:
-                    sums.diagonals[:, side, rows] = both[side].diagonal(0, 1, 2)
-                    both[side] = without_diagonal(both[side])
-                _add_row_sums(sums.rows[:, side], both[side], rows, cols)
-            k, m = both
-            products = [k * m]
-            # The others serve CKA, and the judging of a range's sums.
-            if problem.mode == "cka" or problem.tiles:
-                products += [k * k, m * m, products[0].square()][: 3 if problem.tiles else 2]
-            for index, product in enumerate(products):
-                sums.products[:, index] += product.sum((1, 2)) * _copies(rows, cols)
-        return sums
+    def _sum(self, kept: _Kept, count: int, again: bool = False) -> list[Tensor]:
+        """Leaves the row sums with the matrices, and returns the first `count` of Sums.products.
 
-    def _pull_hsic(
-        self, tiles: list[Tiles], pullbacks: dict[int, "_Pullback"], workspace: Tensor, grad: Tensor
-    ) -> None:
-        problem, offsets = self.problem, self._summary.offsets.view(workspace)
-        class_mean, cka = problem.mode == "class_mean", problem.mode == "cka"
-        weights = grad.double().view(-1, 1) * self._estimator.scale
+        The pass that comes `again` takes the first one's offsets off each entry.
+        """
+        totals: list[list[Any]] = [[None] * len(self._runs) for _ in range(count)]
+        for x in kept.sides[0] + kept.sides[1]:
+            x.start_sums()
+        for span, place, run in self._visit(kept):
+            both = [run[0].values(span), run[1].values(span)]
+            for side, x in enumerate(run):
+                if again:
+                    both[side] = _centre(both[side], x.offsets, span)
+                    if span[0] == span[1]:
+                        clear_diagonal(both[side])
+                if not (place and self._shared[side]):
+                    x.add_sums(both[side], span)
+            for index, total in enumerate(totals):
+                a, b = _TERMS[index % 3]
+                product = both[a] * both[b]
+                product = (product.square_() if index == 3 else product).sum((1, 2))
+                product = product if span[0] == span[1] else product.mul_(2)
+                total[place] = product if total[place] is None else total[place].add_(product)
+        if totals[0][0] is None:  # A range may have no tile.
+            return [kept.sides[0][0].sums.new_zeros(self.problem.outputs)] * count
+        return [self._join(total) for total in totals]
+
+    def _join(self, parts: list[Any]) -> Tensor:
+        """A tensor for all outputs, from one for each run or one for all, which may broadcast."""
+        whole: Tensor = parts[0]
+        if len(parts) > 1:
+            sizes = (outputs.stop - outputs.start for outputs in self._runs)
+            return torch.cat([t.expand(s, *t.shape[1:]) for t, s in zip(parts, sizes, strict=True)])
+        outputs = self._runs[-1].stop
+        return whole if whole.shape[0] == outputs else whole.expand(outputs, *whole.shape[1:])
+
+    def _terms(self, kept: _Kept) -> list[Tensor]:
+        """HSIC, or CKA's three terms, for each output."""
+        problem, estimator = self.problem, self._estimator
+        cka = problem.mode == "cka"
+
+        def finish(products: list[Tensor], offsets: Callable[[Matrices], Tensor]) -> list[Tensor]:
+            """The sum of K∘C, where C is L less its offsets."""
+            found = []
+            for (a, b), total in zip(_TERMS, products, strict=False):
+                sums = self._join([x.sums for x in kept.sides[a]])
+                taken = (sums * self._join([offsets(x) for x in kept.sides[b]])).sum(1)
+                found.append(total.sub(taken, alpha=2).mul_(estimator.scale))
+            return found
+
+        terms = finish(products := self._sum(kept, 3 if cka else 1), lambda x: x.offsets)
+        if cka and problem.unbiased:
+            uncentred = estimator.scale * torch.stack(products[1:])
+            if not self._looks or (torch.stack(terms[1:]) < LITTLE_LEFT * uncentred).any():
+                terms = finish(self._sum(kept, 3, again=True), lambda x: estimator.offsets(x.sums))
+            for square, whole in zip(terms[1:], uncentred, strict=True):
+                square.masked_fill_(square < NOTHING_LEFT * whole, 0)
+        return terms
+
+    def _write_sums(self, kept: _Kept, sums: Sums) -> None:
+        sums.products.copy_(torch.stack(self._sum(kept, 4), 1))
+        sums.diagonals.zero_()  # If the estimator counts the diagonal, it is in with the rest.
+        for side, each in enumerate(kept.sides):
+            sums.rows[:, side] = self._join([x.sums for x in each])
+            if not self._estimator.diagonal:
+                sums.diagonals[:, side] = self._join([x.diagonal for x in each])
+
+    def _store(self, kept: _Kept, workspace: Tensor) -> None:
+        needs_float64, terms, offsets = (region.view(workspace) for region in self._summary)
+        needs_float64.zero_()  # There is no float32 here.
+        if kept.terms:
+            terms.copy_(torch.stack(kept.terms, 1))
+            for side, each in enumerate(kept.sides):
+                offsets[:, side] = self._join([x.offsets for x in each])
+        for side, regions in self._medians.items():
+            sigmas, slopes = (region.view(workspace) for region in regions)
+            for x in kept.sides[side]:
+                list(x.tiles())  # A range may have no tile, and so have set up nothing.
+                for members, found in zip(x.groups, x.medians, strict=True):
+                    sigmas[members] = found.sigma
+                    if found.slopes is not None:
+                        slopes[members] = found.slopes
+
+    def _restore(self, inputs: Inputs, workspace: Tensor) -> _Kept:
+        sigmas = list(inputs[2:])
+        for side, regions in self._medians.items():
+            found, slopes = (region.view(workspace) for region in regions)
+            sigmas[side] = Median(found, slopes if len(slopes) else None)
+        self._start(kept := _Kept(), inputs, sigmas, self._unkept)
+        if self.problem.is_hsic:
+            _, terms, offsets = (region.view(workspace) for region in self._summary)
+            kept.terms = list(terms.T)
+            for side, each in enumerate(kept.sides):
+                for outputs, x in zip(self._runs, each, strict=False):
+                    x.offsets = offsets[outputs, side][: x.count]
+        return kept
+
+    def _pull_hsic(self, kept: _Kept, grad_output: Tensor) -> None:
+        cka = self.problem.mode == "cka"
+        weights = grad_output.view(-1, 1, 1).double() * self._estimator.scale
         if cka:
-            weights = weights * alignment_slopes(self._summary.terms.view(workspace))
-        weights = weights[..., None, None]
-        for rows, cols in self._spans(problem.n, problem.tiles):
-            pairs = [side.pairs(rows, cols) for side in tiles]
-            for own, pullback in pullbacks.items():
-                g = tiles[1 - own].values(pairs[1 - own])
-                if class_mean and own == 0:
-                    g = g.mean(0, keepdim=True)
-                g = weights[:, 0] * _centre(g, offsets[:, 1 - own], rows, cols)
+            weights = weights * alignment_slopes(torch.stack(kept.terms, 1)).T[..., None, None]
+        totals: dict[int, Tensor] = {}  # Over the runs so far, for an input that they share.
+        for span, place, run in self._visit(kept):
+            weight = weights if len(self._runs) == 1 else weights[..., self._runs[place], :, :]
+            for side in self._differentiated:
+                own, other = run[side], run[1 - side]
+                g = _centre(other.values(span), other.offsets, span)
                 if cka:
-                    itself = _centre(tiles[own].values(pairs[own]), offsets[:, own], rows, cols)
-                    g += 2 * weights[:, 1 + own] * itself
-                if problem.unbiased and rows == cols:
-                    g = without_diagonal(g)
-                if class_mean and own == 1:
-                    g = g.sum(0, keepdim=True) / problem.y.members
-                elif problem.operands[own].members == 1:
-                    g = g.sum(0, keepdim=True)
-                pullback.add(g, pairs[own], rows, cols)
+                    itself = _centre(own.values(span), own.offsets, span)
+                    g = torch.addcmul(g * weight[0], itself, weight[1 + side], value=2)
+                else:
+                    g = g.mul_(weight) if g.shape[0] == weight.shape[0] else g * weight
+                if self.problem.unbiased and span[0] == span[1]:
+                    clear_diagonal(g)
+                if self._shared[side]:
+                    g = g if g.shape[0] == 1 else g.sum(0, keepdim=True)
+                    g = totals[side] = totals[side].add_(g) if place else g
+                if not self._shared[side] or place == len(self._runs) - 1:
+                    own.pull(g, span)
 
-    def _write_matrices(self, tiles: Tiles, matrices: Tensor) -> None:
-        for rows, cols, tile in self._walk(lambda *at: tiles.values(tiles.pairs(*at))):
-            if rows == cols:
-                tile = (tile + tile.mT) / 2  # A matrix product need not be symmetric to the bit.
-            matrices[:, rows, cols] = tile
-            matrices[:, cols, rows] = tile.mT
+    def _write_matrices(self, kept: _Kept, matrices: Tensor) -> None:
+        for span, place, tile in self._symmetric(kept, lambda at, i: kept.sides[0][i].values(at)):
+            (rows, cols), outputs = span, self._runs[place]
+            if rows == cols:  # A matrix product need not be symmetric to the bit.
+                tile = (tile + tile.mT).div_(2)
+            else:
+                matrices[outputs, cols, rows] = tile.mT
+            matrices[outputs, rows, cols] = tile
 
-    def _spans(self, n: int, part: TileRange | None = None) -> Iterator[tuple[slice, slice]]:
-        side, (index, parts) = self._side, part or (0, 1)
-        strips = -(-n // side)
-        count, number = strips * (strips + 1) // 2, 0
-        for i in range(0, n, side):
-            for j in range(i, n, side):
-                if number * parts // count == index:
-                    yield slice(i, i + side), slice(j, j + side)
-                number += 1
+    def _pull_matrices(self, kept: _Kept, grad_output: Tensor) -> None:
+        def tile(span: Span, place: int) -> Tensor:
+            (rows, cols), g = span, grad_output[self._runs[place]]
+            return (g[:, rows, cols].double() + g[:, cols, rows].mT).div_(2)
 
-    def _walk(
-        self, tile: Callable[[slice, slice], Tensor]
-    ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """The tiles of a symmetric matrix for each member. Centring takes each of them twice."""
+        for span, place, g in self._symmetric(kept, tile):
+            kept.sides[0][place].pull(g, span)
+
+    def _symmetric(
+        self, kept: _Kept, tile: Callable[[Span, int], Tensor]
+    ) -> Iterator[tuple[Span, int, Tensor]]:
+        """The tiles of a symmetric matrix for each output, centred if the problem's are."""
         problem = self.problem
-        offsets = torch.zeros(problem.x.shape[:2], dtype=torch.float64, device=problem.device)
-        if problem.mode == "centered_gram":
-            for rows, cols in self._spans(problem.n):
-                _add_row_sums(offsets, tile(rows, cols), rows, cols)
-            offsets = self._estimator.offsets(offsets)
-        for rows, cols in self._spans(problem.n):
-            yield rows, cols, _centre(tile(rows, cols), offsets, rows, cols)
-
-
-class _Pullback:
-    """Sums one operand's gradients over the tiles of G, in float64."""
-
-    def __init__(self, tiles: Tiles, x: Operand) -> None:
-        self._tiles, self._needs_sigma = tiles, x.needs_sigma_grad or x.bandwidth == "median"
-        self.data = tiles.sigma.new_zeros(x.shape if x.needs_grad else 0)
-        self.sigma = tiles.sigma.new_zeros(x.members)
-
-    def add(self, g: Tensor, pairs: Tensor, rows: slice, cols: slice) -> None:
-        radial, sigma = self._tiles.radial, self._tiles.sigma
-        # Equal rows pull on each other with nothing but rounding error.
-        w = g * (radial.slope(pairs) * (pairs != 0)) if radial else g
-        if self._needs_sigma:
-            self.sigma += (w * pairs).sum((1, 2)) * _copies(rows, cols) / sigma.flatten()
-        if not len(self.data):
+        if problem.mode == "gram" or len(self._strips) == 1:
+            for span, place, _ in self._visit(kept):
+                whole = tile(span, place)
+                yield (
+                    span,
+                    place,
+                    whole if problem.mode == "gram" else self._estimator.centre(whole),
+                )
             return
-
-        def pull(w: Tensor, own: Tensor, other: Tensor) -> Tensor:
-            return -2 / sigma**2 * _weighted_differences(w, own, other) if radial else 2 * w @ other
-
-        a, b = self._tiles.rows(rows), self._tiles.rows(cols)
-        self.data[:, rows] += pull(w, a, b)
-        if rows != cols:
-            self.data[:, cols] += pull(w.mT, b, a)
+        sums = torch.zeros(problem.x.shape[:2], dtype=torch.float64, device=problem.device)
+        for span, place, _ in self._visit(kept):
+            add_row_sums(sums[self._runs[place]], tile(span, place), span)
+        offsets = self._estimator.offsets(sums)
+        for span, place, _ in self._visit(kept):
+            yield span, place, _centre(tile(span, place), offsets[self._runs[place]], span)
 
 
-def _copies(rows: slice, cols: slice) -> int:
-    return 1 if rows == cols else 2
+def _even_part(size: int, most: int) -> int:
+    """The length of the fewest even parts that are no longer than `most`."""
+    return -(-size // -(-size // most))
 
 
-def _add_row_sums(sums: Tensor, tile: Tensor, rows: slice, cols: slice) -> None:
-    sums[:, rows] += tile.sum(2)
-    if rows != cols:
-        sums[:, cols] += tile.sum(1)
+def _cut(size: int, most: int) -> list[slice]:
+    step = _even_part(size, most)
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _centre(tile: Tensor, offsets: Tensor, rows: slice, cols: slice) -> Tensor:
-    return tile - (offsets[:, rows, None] + offsets[:, None, cols])
-
-
-def _weighted_differences(w: Tensor, own: Tensor, other: Tensor) -> Tensor:
-    """The sum over j of w_ij (own_i - other_j)."""
-    return w.sum(-1, keepdim=True) * own - w @ other
+def _centre(tile: Tensor, offsets: Tensor, span: Span) -> Tensor:
+    return (tile - part(offsets, span[0]).unsqueeze(2)).sub_(part(offsets, span[1]).unsqueeze(1))
