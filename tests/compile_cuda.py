@@ -16,7 +16,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 REPORT = re.compile(
-    r"entry function '\w*?3runINS\d*_\d+((?:(?!I[fd]E)[A-Z][a-z]+)+)(?:I(\w)E)?\w*' for '(\w+)'"
+    r"entry function '\w*?3runINS\d*_(?:4BothINS\d*_)?"
+    r"\d+((?:(?!I[fd]E)[A-Z][a-z]+)+)(?:I(\w)E)?\w*' for '(\w+)'"
     r".*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )

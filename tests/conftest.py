@@ -52,10 +52,11 @@ def triton_variants():
 
 def cuda_variants():
     # With no budget, every tile is a region of its own. The middle one has a few tiles in each.
+    # The small one stores no pairs, and the middle one takes rows of 17 numbers as wide.
     resources = {
         "": {},
-        "-small": {"budget": 0, "blocks": 1},
-        "-middle": {"budget": 280_000, "blocks": 7},
+        "-small": {"budget": 0, "blocks": 1, "columns": 32},
+        "-middle": {"budget": 280_000, "blocks": 7, "columns": 16},
     }
     if emulated.PATH:
         variants = {f"cuda{k}": emulated.Emulated(**v) for k, v in resources.items()}

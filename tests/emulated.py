@@ -3,6 +3,8 @@
 import ctypes
 import importlib.util
 import os
+import re
+from typing import NamedTuple
 
 from hsic_kernels.backends.native.cuda import CudaBackend
 
@@ -28,10 +30,32 @@ class Emulated(CudaBackend):
         return 0
 
 
+class Launch(NamedTuple):
+    """What one launch did. A term is one column of one pair."""
+
+    job: str  # Such as "Sum<float>".
+    blocks: int
+    products32: int
+    products64: int
+    differences32: int
+    differences64: int
+
+
+def launches_of(function):
+    library = controls()
+    library.start_log()
+    try:
+        function()
+    finally:
+        log = library.end_log().decode()
+    lines = re.findall(r"^([\d ]+).*?gpu::(?:Both<hsic::gpu::)?(\w+(?:<\w+>)?)", log, re.MULTILINE)
+    return [Launch(job, *map(int, counts.split())) for counts, job in lines]
+
+
 def controls():
     """The functions at the end of runtime.cpp."""
     library = ctypes.CDLL(PATH)
-    library.barriers.restype = ctypes.c_char_p
+    library.barriers.restype = library.end_log.restype = ctypes.c_char_p
     for counter in library.calls, library.idle_launches, library.last_stream:
         counter.restype = ctypes.c_long
     library.fail_after.argtypes = [ctypes.c_long]

@@ -1,4 +1,4 @@
-"""Small cases that reach every kernel and every barrier of csrc/cuda, checked against float64.
+"""Small cases that reach every kernel and barrier of the GPU back ends, checked against float64.
 
 As a program it takes a device and a back end, and is what compute-sanitizer watches.
 """
@@ -21,7 +21,7 @@ def tour(device: torch.device, backend: str) -> None:
     """Raises ArithmeticError at the first wrong result."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     x, classes = random(70, 67), random(2, 70, 5)
-    clusters = x + 100 * (torch.arange(70) % 2)[:, None]
+    clusters = x + 100 * x[torch.arange(70) % 3]
 
     def compare(ours: Callable[..., Tensor], exact: Callable[..., Tensor], *inputs: Tensor) -> None:
         found = []
@@ -48,6 +48,18 @@ def tour(device: torch.device, backend: str) -> None:
     visit("hsic", x[:35, :3].double(), classes[:, :35], kernel=Linear(), unbiased=True)
     visit("gram", x[:35, :3].double(), kernel=IMQ(2.0))
 
+    # Near pairs: a few, and then those of ten tight classes, in both types.
+    few, tight = x[:, :40].clone(), x[:, :40] + 100 * x[torch.arange(70) % 10, 27:]
+    few[[3, 9, 66]] += 1000
+    visit("hsic", few, tight, kernel=Gaussian(9.0))
+    visit("hsic", tight[:40].double(), clusters[:40, :20].double(), kernel=IMQ(9.0))
+    # The median rule, where most pairs are tied, and where most are all but tied.
+    hot = torch.eye(5)[torch.arange(40) % 5]
+    visit("hsic", hot, hot + 1e-6 * classes[0, :40], kernel=Gaussian())
+    # Wide rows under the median rule. So close to 1, CKA starts again in float64.
+    wide = random(2, 12, 1100)
+    visit("cka", wide[0], wide[0] + wide[1] / 10, kernel=Gaussian())
+
     bank = GramBank(2, 5, 6, Gaussian(3.0), keep_sum=True, seed=0, backend=backend).to(device)
     bank.enqueue(classes[0, :9].to(device), torch.arange(9, device=device) % 2)
     exact = partial(reference.conditional_hsic, bank=bank.queue.cpu(), kernel=Gaussian(3.0))
@@ -57,7 +69,8 @@ def tour(device: torch.device, backend: str) -> None:
 if __name__ == "__main__":
     place, name = torch.device(sys.argv[1]), sys.argv[2]
     tour(place, name)
-    # Again with a region for each tile, and one block for all tasks in float64.
-    BACKENDS["cuda"] = CudaBackend(budget=0, blocks=1)
-    plan.CACHE.clear()
-    tour(place, name)
+    if name == "cuda":
+        # Again with a region for each tile, and one block for all tasks in float64.
+        BACKENDS["cuda"] = CudaBackend(budget=0, blocks=1)
+        plan.CACHE.clear()
+        tour(place, name)

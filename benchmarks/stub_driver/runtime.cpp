@@ -15,12 +15,13 @@ alignas(16) unsigned char shared_memory[16];
 
 namespace stand_in {
 
-bool barrier(const char*, bool) { return false; }
+int barrier(const char*, bool) { return 0; }
 const std::uint64_t* exchange(unsigned, std::uint64_t) { return nullptr; }
 void fence(char*, std::size_t, std::size_t) {}
+void count_terms(bool, bool, long) {}
 cudaError_t call(cudaStream_t) { return ++launches, cudaSuccess; }
-cudaError_t launch(unsigned, unsigned, std::size_t, cudaStream_t stream, void (*)(const void*),
-                   const void*) {
+cudaError_t launch(const char*, unsigned, unsigned, std::size_t, cudaStream_t stream,
+                   void (*)(const void*), const void*) {
   return call(stream);
 }
 

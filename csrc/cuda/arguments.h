@@ -6,6 +6,17 @@
 
 namespace hsic::gpu {
 
+struct Frame;
+
+// What measure.h leaves of an input for the passes that follow. All is null if it is not stored.
+struct Store {
+  // The pairs for a pass in float32, and for one in float64. They are the same if they were
+  // measured in float64 at once. Without the second, that pass computes its own.
+  double* pairs[2];
+  Frame* frames;
+  double* centres;
+};
+
 // `count` members, each of n rows of d numbers. Strides count elements.
 struct Input {
   const void* data;
@@ -15,6 +26,8 @@ struct Input {
   const double* sigmas = nullptr;
   Index sigma_stride = 0;
   double sigma = 1;  // For all members, if there are no `sigmas`.
+  bool by_median = false;
+  Store store = {};
 
   HSIC_INLINE bool radial() const { return kernel.radial(); }
   // An input with one member answers for every output.
@@ -51,10 +64,19 @@ inline Input matrices_at(const Numbers& numbers, Index count, Index n) {
   return {numbers.data, type, count, n, n, n * n, n, 1, {Metric::given, Function::identity}};
 }
 
+// The pairs that are tied with each member's median, which ties.h describes.
+struct Ties {
+  unsigned* bits;  // Null if no gradient flows through the median rule.
+  const double* sigmas;
+  Input sample;
+  const int* slots;  // Each row's place in the sample, or -1. Null if the sample is all rows.
+};
+
 // Where a backward pass writes one input's gradients. A null pointer means that one is not needed.
 struct Target {
   Numbers rows;
   double* sigmas;
+  Ties ties = {};
 };
 
 // One pass over the tiles of two inputs, forward or backward.
@@ -89,8 +111,9 @@ struct Float64Flags {
 };
 
 struct Resources {
-  Index budget;  // Bytes of scratch that a pass aims at.
-  Index blocks;  // How many blocks fill a GPU.
+  Index budget;   // Bytes of scratch that a pass aims at.
+  Index blocks;   // How many blocks fill a GPU.
+  Index columns;  // The most in one slice of a wide input: a multiple of 16, up to 1,024.
 };
 
 }  // namespace hsic::gpu

@@ -54,10 +54,17 @@ void pull_back(const Terms& terms, const Target& to, TileRange range, Preparer& 
   partner.template take_room<T>(batch, partition.slots(), false, launcher);
   own.template take_room<T>(batch, partition.slots(), to.rows.data, launcher);
   weigh.panels = Panels<T>::take(batch * partition.tiles(), to, launcher);
+  // The part through the median rule needs the gradient of sigma, and so all regions. If there are
+  // several, it is added afterwards, and only then is the gradient rounded.
+  const bool ties_wait = to.ties.bits && (!partition.whole() || range.partial());
   // A float64 gradient can hold its own sums so far.
   double* running = static_cast<double*>(to.rows.data);
-  if (running && !to.rows.is_double)
-    running = launcher.take<double>(partition.whole() ? 0 : input.count * input.n * input.d);
+  if (running && !to.rows.is_double) {
+    const Index size = input.count * input.n * input.d;
+    running = launcher.take<double>(partition.whole() && !ties_wait ? 0 : size);
+    if (ties_wait && range.partial()) launcher.clear(running, size);
+  }
+  const Target of_pull = ties_wait ? Target{{running, true}, to.sigmas} : to;
 
   partition.each_region([&, &partner = partner, &own = own](const Region& region) {
     each_batch(input.count, batch, [&](Batch members) {
@@ -67,17 +74,18 @@ void pull_back(const Terms& terms, const Target& to, TileRange range, Preparer& 
                     (terms.side ? own : partner).packed);
       if (weighted_sum && members.first == 0) weighted_sum->compute(region, preparer, launcher);
       launcher.launch(weigh, members.size * region.tiles());
-      const Pull<T> pull{own.x,        own.packed, region,    members, weigh.panels,
-                         terms.factor, to.rows,    to.sigmas, running};
+      const Pull<T> pull{own.x,        own.packed,   region,  members,
+                         weigh.panels, terms.factor, of_pull, running};
       launcher.launch(pull, members.size * pull.tasks());
     });
   });
+  if (ties_wait) add_ties(to, input.n, running, launcher);
 }
 
 template <class T>
 Terms terms_of(const Pass& pass, int side, const Numbers& grad_output, const Preparer& preparer) {
   const auto source = [&](int side) {
-    Source found = Source::of(preparer.operand(side));
+    Source found = Source::of<T>(preparer.operand(side));
     if (kSingle<T> && pass.kept[side]) {
       found.kind = pass.averaged(side) ? Source::kept_values : Source::kept_pairs;
       found.kept = pass.kept[side];
@@ -91,7 +99,7 @@ Terms terms_of(const Pass& pass, int side, const Numbers& grad_output, const Pre
   const Index members = pass.inputs[side].count, outputs = pass.outputs();
   Terms terms{side,
               source(1 - side),
-              pass.averaged(side) ? Source::of(preparer.operand(side)) : source(side),
+              pass.averaged(side) ? Source::of<T>(preparer.operand(side)) : source(side),
               weighting(1 - side, 0, 1),
               pass.cka ? weighting(side, 1 + side, 2) : Weighting{},
               Terms::each_its_own,
@@ -99,7 +107,7 @@ Terms terms_of(const Pass& pass, int side, const Numbers& grad_output, const Pre
               pass.estimator.scale / (pass.averaged(side) ? members : 1)};
   if (pass.averaged(side) || members < outputs) {
     terms.meeting = outputs == 1 ? Terms::first_for_all : Terms::sum_over_outputs;
-  } else if (pass.averaged(1 - side) && terms.partner.kind == Source::rows) {
+  } else if (pass.averaged(1 - side) && terms.partner.kind != Source::kept_values) {
     terms.meeting = Terms::mean_of_members;
   }
   return terms;

@@ -5,29 +5,68 @@
 #pragma once
 
 #include "../shared/problem.h"
-#include "median.h"
+#include "first_pass.h"
+#include "gram.h"
 
 namespace hsic::gpu {
 
 // A problem, and the layout of its workspace.
 struct Program {
+  // Where one input's parts lie in the workspace. An offset of 0 means that there is no such part.
+  struct Parts {
+    Index pairs[2], frames, centres;  // Of its Store.
+    Index kept;                       // Its float32 tiles.
+    Index tie_bits;
+  };
+
   Problem problem;
   Resources resources;
   WorkspaceLayout layout;
-  Index kept[2] = {};  // The offsets of each input's float32 tiles, or 0 if they are not kept.
+  Parts parts[2] = {};
 
   Program() = default;
-  Program(const Problem& problem, Resources resources)
-      : problem(problem), resources(resources), layout(problem) {
-    // The two passes cut the matrix differently, so a range does not meet the same tiles in both.
-    if (problem.sides() == 1 || problem.is_double || problem.tiles.partial()) return;
-    const Index matrix =
-        triangle(divide_up(problem.n(), kSide<float>)) * kSide<float> * kSide<float>;
-    for (int side = 0; side < 2 && problem.is_differentiated(); ++side) {
+  Program(const Problem& problem, Resources resources, bool may_store = true)
+      : problem(problem), resources(resources), layout(problem, false) {
+    for (int side = 0; side < problem.sides(); ++side) {
       const Operand& x = problem.operands[side];
-      const Index size = side == 1 && problem.averages() ? matrix : x.count * matrix;
-      if (!x.kernel.given() && 4 * size <= resources.budget) kept[side] = layout.take<float>(size);
+      parts[side].tie_bits =
+          layout.take<unsigned>(x.has_slopes() * x.count * TieBits::words(x.sample().n));
+      // The two passes cut the matrix differently, so a range does not meet the same tiles in both.
+      if (x.kernel.given() || problem.tiles.partial() || problem.mode == Mode::median) continue;
+      if (may_store) take_store(x, parts[side]);
+      take_kept(x, side == 1 && problem.averages(), parts[side]);
     }
+  }
+
+  // Neither the median rule nor a Gram matrix can start again if float32 rounds a number.
+  bool measures_in_float64(const Operand& x) const {
+    return problem.is_double ||
+           (x.type == Storage::float64 && (x.by_median() || problem.sides() == 1));
+  }
+
+ private:
+  void take_store(const Operand& x, Parts& to) {
+    const Index size = x.count * StoredPairs<double>::size(x.n);
+    if (8 * size > resources.budget || (x.by_median() && x.n > kMostRows)) return;
+    const bool is_wide =
+        Slices::sharing(x.d, x.count * Region::whole<float>(x.n).tiles(), resources) > 1;
+    if (!is_wide && !x.by_median() && !(problem.is_double && problem.is_differentiated())) return;
+    to.pairs[0] = layout.take<double>(size);
+    if (measures_in_float64(x)) {
+      to.pairs[1] = to.pairs[0];
+    } else if (is_wide && (problem.sides() == 2 || x.has_slopes())) {
+      to.pairs[1] = layout.take<double>(size);
+    }
+    to.frames = layout.take<Frame>(x.count);
+    to.centres = layout.take<double>(x.count * x.d);
+  }
+
+  void take_kept(const Operand& x, bool averaged, Parts& to) {
+    if (problem.sides() == 1 || problem.is_double || !problem.is_differentiated()) return;
+    const Index matrix = triangle(divide_up(x.n, kSide<float>)) * kSide<float> * kSide<float>;
+    const Index size = averaged ? matrix : x.count * matrix;
+    if ((averaged || !to.pairs[0]) && 4 * size <= resources.budget)
+      to.kept = layout.take<float>(size);
   }
 };
 
@@ -48,26 +87,6 @@ struct WeighTerms {
   }
 };
 
-// A thread adds dloss/dsigma times dsigma/dx to one number of a gradient, and only then rounds it.
-struct AddThroughMedian {
-  static constexpr int kResident = 4;
-  struct Shared {};
-
-  Operand x;
-  Index sampled;
-  const int* slots;
-  const double *rest, *to_sigmas, *slopes;  // `rest` is the gradient at a fixed sigma, or null.
-  Numbers gradient;
-
-  HSIC_DEVICE void operator()(Index task, Shared&) const {
-    const Index at = task * kThreads + thread(), row = at / x.d, member = row / x.n;
-    if (member >= x.count) return;
-    const Index slot = slots ? slots[row] : row % x.n;
-    const double slope = slot < 0 ? 0 : slopes[(member * sampled + slot) * x.d + at % x.d];
-    gradient.set(at, (rest ? rest[at] : 0) + to_sigmas[member] * slope);
-  }
-};
-
 inline Input input_of(const Operand& x, const void* rows) {
   return {rows, x.type, x.count, x.n, x.d, x.batch_stride, x.row_stride, x.col_stride, x.kernel};
 }
@@ -83,33 +102,36 @@ class Call {
     input.sigmas = x.by_median() ? sigmas(side) : data_[side].sigmas;
     input.sigma_stride = x.by_median() || x.bandwidth == Bandwidth::per_member;
     if (x.bandwidth == Bandwidth::number) input.sigma = data_[side].sigma;
+    const Program::Parts& parts = program_.parts[side];
+    input.by_median = x.by_median();
+    input.store = {{at<double>(parts.pairs[0]), at<double>(parts.pairs[1])},
+                   at<Frame>(parts.frames),
+                   at<double>(parts.centres)};
     return input;
   }
-
-  // Only HSIC can start again, so a Gram matrix of float64 numbers takes float64 at once.
-  bool gram_in_float64() const { return problem_.operands[0].type == Storage::float64; }
 
   void forward(void* output, Launcher launcher) const {
     Float64Flags flags{};
     if (!problem_.is_double && problem_.sides() == 2)
       flags = {launcher.take<float>(1), nullptr, launcher.take<float>(problem_.outputs())};
     if (!problem_.is_double && problem_.is_differentiated()) flags.gradients = needs_float64();
-    Float64Flags to_clear = flags;  // The first launch of the call clears them.
-    for (int side = 0; side < problem_.sides(); ++side) {
-      const Operand& x = problem_.operands[side];
-      if (!x.by_median()) continue;
-      double* const found =
-          problem_.mode == Mode::median ? static_cast<double*>(output) : sigmas(side);
-      median_rule(input_of(x.sample(), data_[side].sample), found, slopes(side), flags,
-                  std::exchange(to_clear, {}), launcher);
-    }
+    double* const found = problem_.mode == Mode::median ? static_cast<double*>(output) : nullptr;
+    // The first launch of the call clears the flags.
+    const Float64Flags to_clear = first_pass(found, flags, launcher) ? Float64Flags{} : flags;
     const Numbers results{output, problem_.is_double};
     if (problem_.sides() == 2) {
       hsic_forward(pass(), results, flags, to_clear, launcher);
     } else if (problem_.mode != Mode::median) {
       const auto write = gram_in_float64() ? gram_forward<double> : gram_forward<float>;
       write(input(0), centring(), results, to_clear, launcher);
+      measure_again(input(0), nullptr, launcher.when(flags.gradients, true));
     }
+  }
+
+  void gram_block(const Window& window, const Launcher& launcher) const {
+    first_pass(nullptr, {}, launcher);
+    const auto write = gram_in_float64() ? gram_window<double> : gram_window<float>;
+    write(input(0), true, window, launcher, {});
   }
 
   void backward(void* grad_output, const Gradient (&gradients)[2], Launcher launcher) const {
@@ -117,16 +139,16 @@ class Call {
     for (int side = 0; side < problem_.sides(); ++side) {
       const Operand& x = problem_.operands[side];
       const Index size = x.count * x.n * x.d;
-      to[side] = {{gradients[side].data, problem_.is_double}, gradients[side].sigma};
+      to[side] = {{gradients[side].data, problem_.is_double}, gradients[side].sigma, ties(side)};
       if (problem_.mode == Mode::median) {
-        to[side] = {{}, static_cast<double*>(grad_output)};
-      } else if (x.has_slopes()) {
-        to[side] = {{launcher.take<double>(size), true}, launcher.take<double>(x.count)};
+        to[side].sigmas = static_cast<double*>(grad_output);
+        return add_ties(to[side], x.n, nullptr, launcher);
       }
+      if (x.has_slopes()) to[side].sigmas = launcher.take<double>(x.count);
       if (!problem_.tiles.partial()) continue;  // A range leaves some rows untouched.
-      const auto& [rows, sigmas] = to[side];
+      const Numbers& rows = to[side].rows;
       if (rows.data) launcher.clear(static_cast<char*>(rows.data), size * (rows.is_double ? 8 : 4));
-      if (sigmas) launcher.clear(sigmas, x.count);
+      if (to[side].sigmas) launcher.clear(to[side].sigmas, x.count);
     }
     Numbers weights{grad_output, problem_.is_double};
     if (problem_.mode == Mode::cka) {
@@ -137,26 +159,14 @@ class Call {
     }
     if (problem_.sides() == 2) {
       hsic_backward(pass(), weights, problem_.is_double ? nullptr : needs_float64(), to, launcher);
-    } else if (problem_.mode != Mode::median) {
+    } else {
       const Input x = input(0), matrices = matrices_at(weights, x.count, x.n);
       // In float32, only the median rule can have asked for float64.
-      const float* const flag = slopes(0) && !gram_in_float64() ? needs_float64() : nullptr;
+      const float* const flag = to[0].ties.bits && !gram_in_float64() ? needs_float64() : nullptr;
       if (!gram_in_float64())
         gram_backward<float>(x, centring(), matrices, to[0], launcher.when(flag, false));
       if (gram_in_float64() || flag)
         gram_backward<double>(x, centring(), matrices, to[0], launcher.when(flag, true));
-    }
-    for (int side = 0; side < problem_.sides(); ++side) {
-      const Operand& x = problem_.operands[side];
-      if (!x.has_slopes()) continue;
-      const AddThroughMedian job{x,
-                                 x.sample().n,
-                                 data_[side].slots,
-                                 static_cast<double*>(to[side].rows.data),
-                                 to[side].sigmas,
-                                 slopes(side),
-                                 {gradients[side].data, problem_.is_double}};
-      launcher.launch(job, divide_up(x.count * x.n * x.d, kThreads));
     }
   }
 
@@ -167,7 +177,31 @@ class Call {
   }
   float* needs_float64() const { return static_cast<float*>(workspace_); }
   double* sigmas(int side) const { return at<double>(program_.layout.sigmas[side]); }
-  double* slopes(int side) const { return at<double>(program_.layout.slopes[side]); }
+  bool gram_in_float64() const { return program_.measures_in_float64(problem_.operands[0]); }
+
+  Input sample(int side) const {
+    return input_of(problem_.operands[side].sample(), data_[side].sample);
+  }
+  Ties ties(int side) const {
+    return {at<unsigned>(program_.parts[side].tie_bits), sigmas(side), sample(side),
+            data_[side].slots};
+  }
+
+  // Fills the stores and applies the median rule. Returns false if there is neither. `found`
+  // gets the bandwidths too, unless it is null.
+  bool first_pass(double* found, const Float64Flags& flags, const Launcher& launcher) const {
+    std::optional<FirstPass> pass;
+    for (int side = 0; side < problem_.sides(); ++side) {
+      const Operand& x = problem_.operands[side];
+      const bool is_stored = program_.parts[side].pairs[0];
+      if (!is_stored && !x.by_median()) continue;
+      if (!pass) pass.emplace(flags, launcher);
+      pass->add(side, is_stored ? input(side) : sample(side), problem_.mode != Mode::gram,
+                program_.measures_in_float64(x), sigmas(side), found, ties(side));
+    }
+    if (pass) pass->launch();
+    return pass.has_value();
+  }
 
   std::optional<Estimator> centring() const {
     return problem_.mode == Mode::gram ? std::nullopt : std::optional(problem_.estimator());
@@ -181,7 +215,7 @@ class Call {
             problem_.estimator(),
             at<double>(program_.layout.terms),
             at<double>(program_.layout.offsets),
-            {at<float>(program_.kept[0]), at<float>(program_.kept[1])},
+            {at<float>(program_.parts[0].kept), at<float>(program_.parts[1].kept)},
             problem_.tiles};
   }
 

@@ -13,6 +13,11 @@
 
 #define HSIC_DEVICE __device__ __forceinline__
 
+// Lets a test count the terms that a thread adds up: products of two numbers, or their differences.
+#if !defined(HSIC_COUNT_TERMS)
+#define HSIC_COUNT_TERMS(type, are_differences, count)
+#endif
+
 namespace hsic::gpu {
 
 constexpr int kWarp = 32, kWarps = 4, kThreads = kWarps * kWarp;
@@ -21,6 +26,9 @@ template <class T>
 constexpr bool kSingle = std::is_same_v<T, float>;
 template <class T>
 constexpr int kLanes = 16 / sizeof(T);
+
+template <class T>
+using Bits = std::conditional_t<kSingle<T>, unsigned, unsigned long long>;
 
 template <class T>
 struct alignas(16) Vec {
@@ -59,7 +67,7 @@ struct SingleLane {
   }
   template <class T>
   static HSIC_INLINE T shift(T v, int by) {
-    std::conditional_t<kSingle<T>, std::uint32_t, std::uint64_t> bits;
+    Bits<T> bits;
     memcpy(&bits, &v, sizeof v);
     bits <<= by;
     memcpy(&v, &bits, sizeof v);
@@ -70,6 +78,15 @@ struct SingleLane {
 // Every lane gets the same bits.
 HSIC_DEVICE double warp_sum(double v) {
   for (int distance = kWarp / 2; distance; distance /= 2) v += __shfl_xor_sync(~0u, v, distance);
+  return v;
+}
+
+// The sum over this lane and those before it.
+HSIC_DEVICE unsigned warp_prefix(unsigned v) {
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const unsigned before = __shfl_up_sync(~0u, v, distance);
+    if (thread() % kWarp >= distance) v += before;
+  }
   return v;
 }
 

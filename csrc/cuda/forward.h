@@ -10,6 +10,7 @@
 
 #include "../shared/accuracy.h"
 #include "../shared/alignment.h"
+#include "measure.h"
 #include "sums.h"
 #include "weighted_sum.h"
 
@@ -218,7 +219,7 @@ inline void hsic_forward(const Pass& pass, const Numbers& output, const Float64F
     Sum<T> sum{};
     sum.sides = 2, sum.flags = about, sum.earlier_offsets = earlier_offsets;
     for (int side = 0; side < 2; ++side) {
-      sum.sources[side] = Source::of(preparer.operand(side));
+      sum.sources[side] = Source::of<T>(preparer.operand(side));
       sum.sources[side].kept = pass.kept[side];
     }
     sum_up(sum, pass.average, outputs, results, preparer,
@@ -230,6 +231,7 @@ inline void hsic_forward(const Pass& pass, const Numbers& output, const Float64F
     return pass.is_double ? sum_in(0.0, flags, nullptr) : sum_in(0.0f, flags, nullptr);
   }
   if (!pass.is_double) sum_in(0.0f, flags, nullptr);
+  measure_again(x, &y, launcher.when(flags.any, true));
   if (pass.cka && !pass.estimator.diagonal) {
     float* const again = launcher.take<float>(1 + outputs);
     launcher.clear(again, 1 + outputs);

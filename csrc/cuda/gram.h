@@ -23,9 +23,7 @@ struct Write {
 
   Source source;
   Weighting weighting;
-  bool evaluates;  // If not, it writes the metric, without the kernel function.
   Window window;
-  Index first;  // The member that the window starts with.
   Region region;
   Batch members;
 
@@ -34,14 +32,13 @@ struct Write {
     const TileIndex where = region.tile_at(int(task % region.tiles()));
     Tile<T>& tile = space.tiles[0];
     fetch(source, region, member, where, space, tile);
-    if (evaluates) evaluate(source, member, tile);
+    evaluate(source, member, tile);
     weighting.apply(member, where, source.x.input.n, tile);
     __syncthreads();
     const Index height = window.bottom - window.top, width = window.right - window.left;
     const auto put = [&](Index row, Index col, T v) {
       if (row >= window.top && row < window.bottom && col >= window.left && col < window.right)
-        window.numbers.set(
-            ((member - first) * height + row - window.top) * width + col - window.left, v);
+        window.numbers.set((member * height + row - window.top) * width + col - window.left, v);
     };
 #pragma unroll 2
     for (int at = thread(); at < kSide<T> * kSide<T>; at += kThreads) {
@@ -55,8 +52,9 @@ struct Write {
 };
 
 template <class T>
-void write_matrices(Write<T> job, Batch members, Preparer& preparer, Launcher launcher) {
+void write_matrices(Write<T> job, Preparer& preparer, Launcher launcher) {
   const Window& window = job.window;
+  const Index count = job.source.x.input.count;
   const auto strips = [](Index begin, Index end) {
     return Span{int(begin / kSide<T>), int(divide_up(end - begin, kSide<T>))};
   };
@@ -64,12 +62,11 @@ void write_matrices(Write<T> job, Batch members, Preparer& preparer, Launcher la
   // Only the packed strips take scratch, so a tile's cost is nominal.
   const Partition partition(std::max(rows.size, cols.size), kSide<T>, launcher.resources);
   const Index slots = rows.begin == cols.begin ? partition.slots() : 2 * partition.slots();
-  const Index batch = partition.batch(members.size, job.source.template strip_bytes<T>(false));
-  job.first = members.first;
+  const Index batch = partition.batch(count, job.source.template strip_bytes<T>(false));
   job.source.template take_room<T>(batch, slots, false, launcher);
   partition.each_region({rows, cols}, [&](const Region& region) {
-    each_batch(members.size, batch, [&](Batch some) {
-      job.region = region, job.members = {members.first + some.first, some.size};
+    each_batch(count, batch, [&](Batch some) {
+      job.region = region, job.members = some;
       job.source.select(job.members);
       preparer.pack(region, job.source.packed);
       launcher.launch(job, some.size * region.tiles());
@@ -82,10 +79,9 @@ template <class T>
 void centre_matrices(const Numbers& matrices, Index count, Index n, const Estimator& centring,
                      Launcher launcher) {
   Preparer preparer(launcher, true, matrices_at(matrices, count, n));
-  const Source source = Source::of(preparer.operand(0));
+  const Source source = Source::of<T>(preparer.operand(0));
   const Weighting weighting{offsets_of<T>(source, centring, preparer, launcher), 2 * n};
-  write_matrices<T>({source, weighting, false, {matrices, 0, n, 0, n}}, {0, count}, preparer,
-                    launcher);
+  write_matrices<T>({source, weighting, {matrices, 0, n, 0, n}}, preparer, launcher);
 }
 
 // If `centred`, less a typical value.
@@ -93,8 +89,7 @@ template <class T>
 void gram_window(const Input& x, bool centred, const Window& window, Launcher launcher,
                  Float64Flags to_clear = {}) {
   Preparer preparer(launcher, centred, x, nullptr, to_clear);
-  write_matrices<T>({Source::of(preparer.operand(0)), {}, true, window}, {0, x.count}, preparer,
-                    launcher);
+  write_matrices<T>({Source::of<T>(preparer.operand(0)), {}, window}, preparer, launcher);
 }
 
 template <class T>
@@ -108,13 +103,18 @@ template <class T>
 void gram_backward(const Input& x, const std::optional<Estimator>& centring,
                    const Input& grad_output, const Target& to, Launcher launcher) {
   Preparer preparer(launcher, centring.has_value(), x, &grad_output);
-  Source partner = Source::of(preparer.operand(1));
+  Source partner = Source::of<T>(preparer.operand(1));
   partner.kind = Source::any_matrix;
   const double* const offsets =
       centring ? offsets_of<T>(partner, *centring, preparer, launcher) : nullptr;
-  const Terms terms{
-      0,    partner, Source::of(preparer.operand(0)), {offsets, 2 * x.n}, {}, Terms::each_its_own,
-      true, 1};
+  const Terms terms{0,
+                    partner,
+                    Source::of<T>(preparer.operand(0)),
+                    {offsets, 2 * x.n},
+                    {},
+                    Terms::each_its_own,
+                    true,
+                    1};
   pull_back<T>(terms, to, {}, preparer, launcher);
 }
 

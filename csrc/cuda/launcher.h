@@ -46,6 +46,21 @@ __global__ void __launch_bounds__(kThreads, Job::kResident)
   }
 }
 
+// The same job for each of two inputs, in one launch. An input may have no tasks.
+template <class Job>
+struct Both {
+  static constexpr int kResident = Job::kResident;
+  using Shared = typename Job::Shared;
+
+  Job jobs[2];
+  Index tasks[2];
+
+  HSIC_DEVICE void operator()(Index task, Shared& shared) const {
+    const bool second = task >= tasks[0];
+    jobs[second](second ? task - tasks[0] : task, shared);
+  }
+};
+
 // What is taken from a copy of a launcher is free again for the original.
 class Launcher {
  public:
@@ -87,6 +102,11 @@ class Launcher {
     Gate gate = gate_;
     void* arguments[] = {&job, &gate, &tasks};
     check(cudaLaunchKernel(run<Job>, unsigned(blocks), kThreads, arguments, kShared, stream_));
+  }
+
+  template <class Job>
+  void launch(const Both<Job>& both) const {
+    launch(both, both.tasks[0] + both.tasks[1]);
   }
 
   Resources resources;

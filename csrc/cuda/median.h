@@ -1,170 +1,178 @@
-// The median rule: sigma² is the lower median of the non-zero squared distances, and
+// The median rule: sigma² is the lower median of the non-zero squared distances.
 //
-//   dsigma/dx_i = sum over the pairs (i, j) that are tied with it of (x_i - x_j) / (pairs sigma).
-//
-// All distances are written in float64, by direct differences. Their bits sort as they do, so the
-// median is found 11 bits at a time: each launch counts the next digit of the distances that begin
-// with the digits found so far. The counts are integers, whose sums do not depend on their order.
+// candidates.h lists the few pairs that can be the median, with their exact distances. Selection
+// among them takes rounds, each of which keeps one of kBins equal parts of their range. One block
+// does all rounds for a short list. Where a list can be long, as when most distances are all but
+// equal, rounds on many blocks are queued first. All counts are integers, whose sums do not depend
+// on their order.
 #pragma once
 
-#include "../shared/problem.h"
-#include "gram.h"
+#include "../shared/accuracy.h"
+#include "candidates.h"
 
 namespace hsic::gpu {
 
-constexpr int kRadixBits = 11, kBins = 1 << kRadixBits, kRounds = 6;
+// One member's candidates, or a block's share of them.
+struct Candidates {
+  const Median& median;
+  Index place;
+  int share, shares;
 
-// One member's search. It starts as zeros.
-struct Search {
-  struct Stage {
-    std::uint64_t digits;
-    unsigned rank;  // Of the median, among the distances that begin with these digits.
-  };
+  HSIC_DEVICE const Search& search() const { return median.searches[place]; }
+  HSIC_DEVICE bool are_many() const { return median.rounds && search().candidates > median.few; }
 
-  Stage stages[kRounds + 1];
-  unsigned bins[kRounds][kBins], ties, not_finite;
+  // What is left after so many rounds on many blocks. The whole block calls this.
+  HSIC_DEVICE Remaining after(int rounds, Chooser& chooser) const {
+    const Bits<double> low = ~search().lowest_inverted;
+    if (rounds == 0 || search().highest == low)
+      return {low, search().highest - low, search().rank - search().below};
+    const Round& last = median.rounds[place * kRounds + rounds - 1];
+    return last.remaining.range ? last.remaining.narrowed(last.bins, chooser) : last.remaining;
+  }
 
-  HSIC_DEVICE double median() const { return same_bits<double>(stages[kRounds].digits); }
+  // The whole block counts those that remain.
+  HSIC_DEVICE void count(const Remaining& remaining, unsigned (&bins)[kBins]) const {
+    for (int bin = thread(); bin < kBins; bin += kThreads) bins[bin] = 0;
+    __syncthreads();
+    each([&](int, int, double distance) {
+      const Bits<double> above = same_bits<Bits<double>>(distance) - remaining.low;
+      if (above <= remaining.range) atomicAdd(&bins[above >> remaining.shift()], 1u);
+    });
+    __syncthreads();
+  }
+
+  // Calls body(i, j, distance) for the thread's share.
+  template <class F>
+  HSIC_DEVICE void each(F body) const {
+    constexpr int kAtOnce = 8;  // Their loads are in flight together.
+    const unsigned* const list = median.lists + place * median.list_size();
+    const StoredPairs<double> stored = median.distances.whole(place, median.x.input.n);
+    const unsigned size = search().candidates, step = shares * kThreads;
+#pragma unroll 1
+    for (unsigned first = share * kThreads + thread(); first < size; first += kAtOnce * step) {
+      unsigned pairs[kAtOnce];
+      double distances[kAtOnce];
+      HSIC_UNROLL
+      for (int k = 0; k < kAtOnce; ++k) pairs[k] = list[at_most(first + k * step, size - 1)];
+      HSIC_UNROLL
+      for (int k = 0; k < kAtOnce; ++k) distances[k] = stored(pairs[k] >> 16, pairs[k] & 0xffff);
+      HSIC_UNROLL
+      for (int k = 0; k < kAtOnce; ++k)
+        if (first + k * step < size) body(pairs[k] >> 16, pairs[k] & 0xffff, distances[k]);
+    }
+  }
 };
 
-HSIC_DEVICE bool is_tied(double distance, double median) {
-  return median > 0 && fabs(distance - median) <= kTie * median;
-}
-
-// A block takes every `parts`-th row of one member. The round after the last digit counts the ties.
-struct Count {
+// One round on many blocks. It leaves at once unless the candidates are many.
+struct Narrow {
   static constexpr int kResident = 4;
-  struct Shared {
-    unsigned bins[kBins], sums[kThreads];
-    Search::Stage stage;
-  };
+  using Shared = Histogram;
 
-  const double* distances;
-  Search* searches;
-  int n, parts, round;
+  Median median;
+  int round;
+
+  Index tasks_of_member() const { return median.rounds ? median.shares : 0; }
 
   HSIC_DEVICE void operator()(Index task, Shared& shared) const {
-    Search& search = searches[task / parts];
-    const int part = int(task % parts);
-    for (int bin = thread(); bin < kBins; bin += kThreads) shared.bins[bin] = 0;
-    if (thread() == 0) shared.stage = {};
-    if (round > 0) choose_digit(search, shared);
-    __syncthreads();
-    const Search::Stage stage = shared.stage;
-    if (part == 0 && thread() == 0) search.stages[round] = stage;
-    const int shift = (kRounds - 1 - round) * kRadixBits;
-    for (int i = part; i < n; i += parts) {
-      const double* const row = distances + (task / parts * n + i) * n;
-      for (int j = i + thread(); j < n; j += kThreads) {
-        const double distance = row[j];
-        if (round == kRounds) {
-          if (is_tied(distance, same_bits<double>(stage.digits))) atomicAdd(shared.bins, 1u);
-        } else if (distance > 0) {
-          const std::uint64_t head = same_bits<std::uint64_t>(distance) >> shift;
-          if (head >> kRadixBits == stage.digits) atomicAdd(&shared.bins[head % kBins], 1u);
-        } else if (round == 0 && i == j && distance != 0) {
-          search.not_finite = 1;
-        }
-      }
+    const Candidates own{median, task / median.shares, int(task % median.shares), median.shares};
+    if (!own.are_many()) return;
+    const Remaining remaining = own.after(round, shared.chooser);
+    Round& to = median.rounds[own.place * kRounds + round];
+    if (own.share == 0 && thread() == 0) to.remaining = remaining;
+    if (!remaining.range) return;
+    own.count(remaining, shared.bins);
+    shared.add_to(to.bins);
+  }
+};
+
+// Finds sigma, and leaves the bits of the tied candidates set. Many candidates are shared out for
+// that, and each block finds the same median first.
+struct Select {
+  static constexpr int kResident = 4;
+  struct Shared {
+    Histogram histogram;
+    BlockSums<9> sums;
+  };
+
+  Median median;
+  Float64Flags flags;
+
+  HSIC_INLINE int tasks_of_member() const {
+    return median.rounds && median.ties.bits ? median.shares : 1;
+  }
+
+  HSIC_DEVICE void operator()(Index task, Shared& shared) const {
+    const Candidates all{median, task / tasks_of_member(), 0, 1};
+    const int share = int(task % tasks_of_member()),
+              shares = all.are_many() ? tasks_of_member() : 1;
+    if (share >= shares) return;
+    const double found = all.search().candidates ? select(all, shared.histogram) : 0;
+    if (share == 0) {
+      const Index member = median.member(all.place);
+      const double sigma = all.search().not_finite ? NAN : found > 0 ? sqrt(found) : 1;
+      if (thread() == 0) median.sigmas[member] = sigma;
+      if (thread() == 0 && median.output) median.output[member] = sigma;
+      if (median.x.input.store.frames) median.x.settle(member, sigma, shared.sums);
     }
-    __syncthreads();
-    for (int bin = thread(); bin < kBins; bin += kThreads)
-      if (shared.bins[bin])
-        atomicAdd(round == kRounds ? &search.ties : &search.bins[round][bin], shared.bins[bin]);
+    if (median.ties.bits) keep_ties({median, all.place, share, shares}, found);
   }
 
  private:
-  // Finds the bin of the round before that holds the median. With no distances, the digits stay 0.
-  HSIC_DEVICE void choose_digit(const Search& search, Shared& shared) const {
-    constexpr int kEach = kBins / kThreads;
-    const unsigned* const bins = search.bins[round - 1] + thread() * kEach;
-    unsigned own = 0, before = 0, all = 0;
-    for (int bin = 0; bin < kEach; ++bin) own += bins[bin];
-    shared.sums[thread()] = own;
-    __syncthreads();
-#pragma unroll 8
-    for (int other = 0; other < kThreads; ++other) {
-      all += shared.sums[other];
-      before += other < thread() ? shared.sums[other] : 0;
+  // Equal candidates take no round at all.
+  static HSIC_DEVICE double select(const Candidates& all, Histogram& histogram) {
+    Remaining remaining = all.after(all.are_many() ? kRounds : 0, histogram.chooser);
+    while (remaining.range) {
+      all.count(remaining, histogram.bins);
+      remaining = remaining.narrowed(histogram.bins, histogram.chooser);
     }
-    const Search::Stage last = search.stages[round - 1];
-    const unsigned rank = round == 1 ? (all - 1) / 2 : last.rank;
-    if (rank < before || rank >= before + own) return;
-    int bin = 0;
-    while (rank >= before + bins[bin]) before += bins[bin++];
-    shared.stage = {last.digits << kRadixBits | (thread() * kEach + bin), rank - before};
+    return same_bits<double>(remaining.low);
   }
-};
 
-// A warp takes one row. Most rows are in no tied pair, and get zeros.
-struct Slope {
-  static constexpr int kResident = 4;
-  struct Shared {};
-
-  Input x;
-  const double* distances;
-  const Search* searches;
-  Batch members;
-  double* sigmas;
-  double* slopes;  // Null if they are not needed.
-  Float64Flags flags;
-
-  HSIC_INLINE Index tasks() const { return slopes ? divide_up(x.n, kWarps) : 1; }
-
-  HSIC_DEVICE void operator()(Index task, Shared&) const {
-    const Index place = task / tasks(), member = members.first + place;
-    const Index i = task % tasks() * kWarps + thread() / kWarp;
-    const int lane = thread() % kWarp;
-    const Search& search = searches[place];
-    const double median = search.median();
-    const double sigma = search.not_finite ? NAN : median > 0 ? sqrt(median) : 1;
-    if (i == 0 && lane == 0) sigmas[member] = sigma;
-    if (!slopes || i >= x.n) return;
-    if (i == 0 && lane == 0 && flags.gradients && accuracy::ties_need_float64(search.ties, x.n)) {
+  HSIC_DEVICE void keep_ties(const Candidates& own, double found) const {
+    const Search& search = own.search();
+    const Index n = median.x.input.n;
+    const TieBits bits(median.ties, median.member(own.place));
+    const auto is_tied = [&](double distance) { return fabs(distance - found) <= kTie * found; };
+    const bool all_stay = search.candidates > n && is_tied(same_bits<double>(search.highest)) &&
+                          is_tied(same_bits<double>(~search.lowest_inverted));
+    unsigned count = 0;
+    if (all_stay || search.not_finite) {  // The second gives each row a NaN.
+      if (own.share > 0) return;
+      for (int word = thread(); word < bits.across(); word += kThreads) bits.rows()[word] = ~0u;
+      if (thread() == 0) count = search.candidates;
+    } else {
+      own.each([&](int i, int j, double distance) {
+        if (!is_tied(distance)) return bits.clear(i, j);
+        bits.set_row(i), bits.set_row(j), ++count;
+      });
+    }
+    count = warp_prefix(count);
+    if (thread() % kWarp < kWarp - 1 || !count) return;
+    // The last warp to add its count sees them all.
+    if (accuracy::ties_need_float64(atomicAdd(bits.count(), count) + count, n) && flags.gradients) {
       *flags.gradients = 1;
       if (flags.any) *flags.any = 1;
     }
-    const double* const row = distances + (place * x.n + i) * x.n;
-    bool any = true;
-    for (Index col = lane; col - lane < x.d; col += kWarp) {
-      double sum = 0;
-      const Index end = any ? x.n : 0;
-      any = false;
-      for (Index first = 0; first < end; first += kWarp) {
-        const bool tied = first + lane < x.n && is_tied(row[first + lane], median);
-        unsigned pairs = __ballot_sync(~0u, tied);
-        any |= pairs != 0;
-        with_type(x.type, x.data, [&](const auto* data) {
-          for (; pairs && col < x.d; pairs &= pairs - 1)
-            sum += double(widen(data[x.at(member, i, col)])) -
-                   widen(data[x.at(member, first + __ffs(pairs) - 1, col)]);
-        });
-      }
-      if (col < x.d)
-        slopes[(member * x.n + i) * x.d + col] = sum / (at_least(search.ties, 1u) * sigma);
-    }
   }
 };
 
-inline void median_rule(const Input& x, double* sigmas, double* slopes, Float64Flags flags,
-                        Float64Flags to_clear, Launcher launcher) {
-  const Index n = x.n, bytes = n * n * sizeof(double) + sizeof(Search);
-  const Index batch = std::clamp<Index>(launcher.resources.budget / bytes, 1, x.count);
-  double* const distances = launcher.take<double>(batch * n * n);
-  Search* const searches = launcher.take<Search>(batch);
-  Preparer preparer(launcher, false, x, nullptr, to_clear);
-  each_batch(x.count, batch, [&](Batch members) {
-    const Window window{{distances, true}, 0, n, 0, n};
-    write_matrices<double>({Source::of(preparer.operand(0)), {}, false, window}, members, preparer,
-                           launcher);
-    launcher.clear(searches, members.size);
-    const Index parts =
-        std::min(divide_up(n, 4), divide_up(launcher.resources.blocks, members.size));
-    for (int round = 0; round <= kRounds; ++round)
-      launcher.launch(Count{distances, searches, int(n), int(parts), round}, members.size * parts);
-    const Slope slope{x, distances, searches, members, sigmas, slopes, flags};
-    launcher.launch(slope, members.size * slope.tasks());
-  });
+// Launches the rule for a batch of each of two inputs. One without members takes no part.
+inline void find_medians(const Median (&medians)[2], Float64Flags flags, const Launcher& launcher) {
+  const auto launch = [&](auto job) {
+    Both<decltype(job)> both{{job, job}, {}};
+    for (int side = 0; side < 2; ++side) {
+      both.jobs[side].median = medians[side];
+      if (const Index members = medians[side].distances.members.size)
+        both.tasks[side] = members * both.jobs[side].tasks_of_member();
+    }
+    launcher.launch(both);
+  };
+  if (!medians[0].sigmas && !medians[1].sigmas) return;
+  for (int round = 0; round < 2; ++round) launch(Count{{}, round});
+  for (bool lists : {false, true}) launch(Refine{{}, lists});
+  if (medians[0].rounds || medians[1].rounds)
+    for (int round = 0; round < kRounds; ++round) launch(Narrow{{}, round});
+  launch(Select{{}, flags});
 }
 
 }  // namespace hsic::gpu

@@ -14,7 +14,7 @@ using namespace hsic::gpu;
 
 int to_resources(PyObject* object, void* out) {
   Resources& resources = *static_cast<Resources*>(out);
-  return PyArg_ParseTuple(object, "LL", &resources.budget, &resources.blocks);
+  return PyArg_ParseTuple(object, "LLL", &resources.budget, &resources.blocks, &resources.columns);
 }
 
 PyObject* none_or_error(cudaError_t status) {
@@ -123,11 +123,13 @@ PyObject* gram_block(PyObject*, PyObject* arguments) {
              &w.bottom, &w.left, &w.right, to_pointer, &w.numbers.data))
     return nullptr;
   w.numbers.is_double = problem.is_double;
-  const Program program(problem, context.resources);
-  const Call call(program, nullptr, data);
-  const auto write = call.gram_in_float64() ? gram_window<double> : gram_window<float>;
-  return context.run(
-      [&](const Launcher& launcher) { write(call.input(0), true, w, launcher, {}); });
+  // A store would hold the whole matrix, so only a block that is all of it may take one.
+  const bool is_whole = w.top == 0 && w.bottom == problem.n();
+  const Program program(problem, context.resources, is_whole);
+  return context.run([&](Launcher launcher) {
+    char* const workspace = launcher.take<char>(program.layout.bytes);
+    Call(program, workspace, data).gram_block(w, launcher);
+  });
 }
 
 PyObject* rebuild(PyObject*, PyObject* arguments) {

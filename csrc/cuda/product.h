@@ -18,6 +18,13 @@ template <class T>
 struct SharedTiles {
   Tile<T> tiles[2];
   Vec<T> stages[2][2][kStep][kChunks];
+
+  // Between products, the stages are free for other uses.
+  template <class Other>
+  HSIC_DEVICE Other& spare() {
+    static_assert(sizeof(Other) <= sizeof stages);
+    return *reinterpret_cast<Other*>(stages);
+  }
 };
 
 // A thread's share of a step of a or b: chunks `chunk` and `chunk` + 8 of line `k`.
@@ -48,7 +55,8 @@ class PackedLines {
 };
 
 // `depth` lines of `width` numbers straight from an input, with zeros around them. A line is a
-// column of the input if Down, and a row otherwise. Each number goes through map(number, k).
+// column of the input if Down, and a row otherwise. Each number goes through map(number, k,
+// vector, lane), where the last two say where it lies in the thread's share.
 template <class T, bool Down, class Map>
 class InputLines {
  public:
@@ -74,9 +82,10 @@ class InputLines {
 
   HSIC_DEVICE void finish(Share<T>& share) {
     HSIC_UNROLL
-    for (Vec<T>& v : share.vectors) {
+    for (int v = 0; v < 2; ++v) {
       HSIC_UNROLL
-      for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] = map_(v[lane], k_);
+      for (int lane = 0; lane < kLanes<T>; ++lane)
+        share.vectors[v][lane] = map_(share.vectors[v][lane], k_, v, lane);
     }
     k_ += kStep, next_ += kStep * across();
   }
@@ -90,6 +99,21 @@ class InputLines {
   int width_;
   Map map_;
 };
+
+struct Columns {
+  Index begin, end;
+
+  HSIC_DEVICE Index size() const { return end - begin; }
+};
+
+// Some columns of a strip of one member, in float64.
+template <class Map>
+HSIC_DEVICE auto strip_lines(const Input& input, Index member, int strip, Columns columns,
+                             Map map) {
+  const Index top = Index(strip) * kSide<double>;
+  return InputLines<double, true, Map>(input, input.at(member, top, columns.begin), columns.size(),
+                                       int(at_most<Index>(input.n - top, kSide<double>)), map);
+}
 
 // Where a thread's square lies in the tile. Neighbouring lanes alternate between rows and columns,
 // which lets shared memory broadcast each vector that they read.
@@ -161,9 +185,10 @@ HSIC_DEVICE void add_step(const Vec<T> (*stage)[kStep][kChunks], const ThreadPos
 // It has a barrier before it first writes `out`, and one at its end.
 template <class T, class A, class B, class Term>
 HSIC_DEVICE void multiply(A a, B b, Index depth, Term term, bool fresh, SharedTiles<T>& space,
-                          Tile<T>& out) {
-  for (Index start = 0; start < depth; start += kRun, fresh = false) {
-    const int steps = int(divide_up(at_most<Index>(depth - start, kRun), kStep));
+                          Tile<T>& out, int run = kRun) {
+  HSIC_COUNT_TERMS(T, !(std::is_same_v<Term, Times>), depth * OwnEntry<T>::kCount);
+  for (Index start = 0; start < depth; start += run, fresh = false) {
+    const int steps = int(divide_up(at_most<Index>(depth - start, run), kStep));
     const ThreadPosition position;
     const int k = Share<T>::k(), chunk = Share<T>::chunk();
     Square<T> sums{};

@@ -1,12 +1,12 @@
 // A tile of pairs, which are a·b for the linear kernel and s = |a - b|² / sigma² for the others,
 // and from them the tile of the Gram matrix, less its typical value.
 //
-// In float32, s comes from |a|² + |b|² - 2 a·b on packed rows. If that has lost its digits for any
-// pair, the tile is "direct": it is computed again from differences of the input's own numbers, and
-// so is its share of the gradient. In float64, every tile is.
+// The pairs are computed by pairs.h, or read from where an earlier pass left them. Either way, the
+// s of a near pair has its sign bit set.
 #pragma once
 
-#include "prepare.h"
+#include "pairs.h"
+#include "store.h"
 
 namespace hsic::gpu {
 
@@ -17,9 +17,10 @@ struct PartialSum {
   double factor;
 };
 
-// Where the tiles of one matrix come from: an input's rows, kept tiles, a sum, or a stored matrix.
+// Where the tiles of one matrix come from: an input's rows, its store, kept tiles, a sum, or a
+// given matrix.
 struct Source {
-  enum Kind { rows, kept_pairs, kept_values, summed, symmetric_matrix, any_matrix };
+  enum Kind { rows, stored, kept_pairs, kept_values, summed, symmetric_matrix, any_matrix };
 
   Kind kind;
   Framed x;
@@ -29,16 +30,21 @@ struct Source {
   // them.
   float* kept;
 
+  template <class T>
   static Source of(const Framed& x) {
-    return {x.input.kernel.given() ? symmetric_matrix : rows, x, {}, {}, nullptr};
+    const Kind of_rows = x.input.store.pairs[!kSingle<T>] ? stored : rows;
+    return {x.input.kernel.given() ? symmetric_matrix : of_rows, x, {}, {}, nullptr};
   }
 
   // Makes room to pack `members` members at once, if this type and this kind need it.
   template <class T>
   void take_room(Index members, Index slots, bool with_rows, Launcher& launcher) {
-    if (kSingle<T>)
-      packed = Packed::take(x.input, std::min(members, x.input.count) * slots, kind == rows,
-                            with_rows, launcher);
+    if (!kSingle<T>) return;
+    // Rows alone have no norms to add up, so any number of blocks can share them.
+    const Index d = x.input.d, width = round_up(launcher.resources.columns / 4, kSide<float>);
+    packed =
+        Packed::take(x.input, std::min(members, x.input.count) * slots, kind == rows, with_rows,
+                     kind == rows ? Slices::whole(d) : Slices::of_width(d, width), launcher);
   }
   template <class T>
   Index strip_bytes(bool with_rows) const {
@@ -46,74 +52,10 @@ struct Source {
   }
   void select(Batch outputs) { packed.members = x.input.count == 1 ? Batch{0, 1} : outputs; }
 
-  HSIC_DEVICE bool gives_pairs() const { return kind == rows || kind == kept_pairs; }
-};
-
-// Computes a tile from the input's own numbers.
-template <class T>
-HSIC_DEVICE void measure(const Framed& x, Index member, TileIndex where, SharedTiles<T>& space,
-                         Tile<T>& tile) {
-  const Input& input = x.input;
-  const auto product = [&](auto map, auto term) {
-    const auto lines = [&](Index first) {
-      const int rows = int(at_most<Index>(input.n - first, kSide<T>));
-      return InputLines<T, true, decltype(map)>(input, input.at(member, first, 0), input.d, rows,
-                                                map);
-    };
-    multiply(lines(where.top<T>()), lines(where.left<T>()), input.d, term, true, space, tile);
-  };
-  if constexpr (!kSingle<T>) {
-    if (!input.radial()) {
-      const double* const centre = x.centres + member * input.d;
-      return product([&](T v, Index k) { return k < input.d ? v - centre[k] + v * 0 : 0; },
-                     Times{});
-    }
+  HSIC_DEVICE bool gives_pairs() const {
+    return kind == rows || kind == stored || kind == kept_pairs;
   }
-  const Unit<T> unit = x.frames[member].unit<T>();
-  // Float32 has no range to spare, so there the difference comes before the scale.
-  const T before = kSingle<T> ? 1 : unit.scale, after = kSingle<T> ? unit.scale : 1;
-  product([=](T v, Index) { return v * before + v * 0; },
-          [=](T a, T b, int, int) {
-            const T gap = (a - b) * after;
-            return gap * gap;
-          });
-  each_entry(tile, [&](int, int, T& v) {
-    v = at_most(at_most(v, kFarthest<T>) * T(unit.to_s), kFarthest<T>);
-  });
-}
-
-// Computes a tile from packed rows. Returns false if that lost digits.
-HSIC_DEVICE bool multiply_packed(const Source& source, const Region& region, Index member,
-                                 TileIndex where, SharedTiles<float>& space, Tile<float>& tile) {
-  const Packed& packed = source.packed;
-  const Index depth = Packed::depth(source.x.input);
-  const Index above = packed.place(region, member, where.row);
-  const Index beside = packed.place(region, member, where.col);
-  multiply(PackedLines<float>{packed.columns + above * depth * kChunks, kChunks},
-           PackedLines<float>{packed.columns + beside * depth * kChunks, kChunks}, depth, Times{},
-           true, space, tile);
-  if (!source.x.input.radial()) return true;
-
-  const float to_s = float(source.x.frames[member].narrow.to_s);
-  const float* const row_norms = packed.norms + above * kSide<float>;
-  const Vec<float> col_norms =
-      reinterpret_cast<const Vec<float>*>(packed.norms)[beside * kChunks + thread() % kChunks];
-  bool near = false;
-  each_vector<float>([&](int i, int chunk) {
-    Vec<float> v = tile.vector(i, chunk);
-    const int itself = where.diagonal() ? i - chunk * kLanes<float> : -1;
-    HSIC_UNROLL
-    for (int lane = 0; lane < kLanes<float>; ++lane) {
-      const float norms = row_norms[i] + col_norms[lane], distance = norms - 2 * v[lane];
-      // Close to the centre on the scale of sigma, the lost digits are below a kernel's rounding.
-      // The zeros beyond the last row are never near.
-      near |= (distance < float(kNearShare) * norms) & (norms * to_s > 4) & (lane != itself);
-      v[lane] = (lane == itself ? norms * 0 : at_least(distance, 0.0f)) * to_s;
-    }
-    tile.vector(i, chunk) = v;
-  });
-  return !__syncthreads_or(near);
-}
+};
 
 template <class T>
 HSIC_DEVICE void read_partial_sum(const PartialSum& partial_sum, int index, Tile<T>& tile) {
@@ -156,44 +98,36 @@ HSIC_DEVICE void read_matrix(const Input& matrix, bool symmetric, Index member, 
   });
 }
 
-// Puts pairs or values into the thread's own vectors of `tile`, and returns whether they are
-// direct. Entries beyond the matrix hold anything.
-template <class T>
-HSIC_DEVICE bool fetch(const Source& source, const Region& region, Index output, TileIndex where,
+// Puts pairs or values into the thread's own vectors of `tile`. Entries beyond the matrix hold
+// anything. Stored pairs are marked as near only if `Marks`.
+template <bool Marks = false, class T>
+HSIC_DEVICE void fetch(const Source& source, const Region& region, Index output, TileIndex where,
                        SharedTiles<T>& space, Tile<T>& tile) {
-  const Input& input = source.x.input;
+  const Framed& x = source.x;
+  const Input& input = x.input;
   const Index member = source.gives_pairs() || input.kernel.given() ? input.member_for(output) : 0;
-  bool direct = !kSingle<T>;
   if (source.kind == Source::rows) {
-    if constexpr (kSingle<T>) direct = !multiply_packed(source, region, member, where, space, tile);
-    if (direct) measure(source.x, member, where, space, tile);
+    const Product<T> how{{0, input.d},      0,    kRun, x.frames[member].unit<T>(),
+                         T(kHarmlessNorms), false};
+    compute_pairs(x, source.packed, region, member, where, how, space, tile);
+  } else if (source.kind == Source::stored) {
+    read_stored<Marks>(x, member, where, tile);
   } else if (source.kind == Source::summed) {
     read_partial_sum(source.partial_sum, region.index(where), tile);
   } else if (input.kernel.given()) {
     read_matrix(input, source.kind == Source::symmetric_matrix, member, where, tile);
   }
   if constexpr (kSingle<T>) {
-    if (!source.kept) return direct;
+    if (!source.kept) return;
     const Index index =
         member * triangle(divide_up(input.n, kSide<T>)) + triangle(where.col) + where.row;
     Vec<T>* const kept = reinterpret_cast<Vec<T>*>(source.kept) + index * kTileVectors<T>;
-    const bool reading = source.kind == Source::kept_pairs || source.kind == Source::kept_values;
-    // A direct tile is kept with its signs changed.
-    if (source.kind == Source::kept_pairs && input.radial())
-      direct = same_bits<std::int32_t>(kept[0][0]) < 0;
-    if (reading || member == output)
-      each_vector<T>([&](int i, int chunk) {
-        Vec<T> v = reading ? kept[i * kChunks + chunk] : tile.vector(i, chunk);
-        HSIC_UNROLL
-        for (int lane = 0; lane < kLanes<T>; ++lane) v[lane] = direct ? -v[lane] : v[lane];
-        if (reading) {
-          tile.vector(i, chunk) = v;
-        } else {
-          kept[i * kChunks + chunk] = v;
-        }
-      });
+    if (source.kind == Source::kept_pairs || source.kind == Source::kept_values) {
+      each_vector<T>([&](int i, int chunk) { tile.vector(i, chunk) = kept[i * kChunks + chunk]; });
+    } else if (member == output) {
+      each_vector<T>([&](int i, int chunk) { kept[i * kChunks + chunk] = tile.vector(i, chunk); });
+    }
   }
-  return direct;
 }
 
 // The values and slopes for a vector of pairs. The linear kernel's values are the pairs.
@@ -210,7 +144,7 @@ class Evaluator {
     with_function<SingleLane>(kernel_, [&](auto function) {
       HSIC_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
-        const ValueAndSlope<T> one = function.template at<T>(pairs[lane], less_one_);
+        const ValueAndSlope<T> one = function.template at<T>(std::abs(pairs[lane]), less_one_);
         found.value[lane] = one.value - typical_, found.slope[lane] = one.slope;
       }
     });

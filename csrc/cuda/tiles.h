@@ -52,6 +52,32 @@ HSIC_DEVICE void each_entry(Tile<T>& tile, F body) {
   });
 }
 
+// A thread's own entries are numbered, so that one word can hold a set of them.
+template <class T>
+struct OwnEntry {
+  static constexpr int kRowStep = kThreads / kChunks, kCount = kSide<T> * kSide<T> / kThreads;
+
+  int i, j;
+
+  static HSIC_DEVICE OwnEntry of(int owner, int number) {
+    return {owner / kChunks + number / kLanes<T> * kRowStep,
+            owner % kChunks * kLanes<T> + number % kLanes<T>};
+  }
+  static HSIC_DEVICE unsigned bit(unsigned i, int lane) {
+    return 1u << (i / kRowStep * kLanes<T> + lane);
+  }
+};
+
+// Calls body(row, column) for a set of this thread's entries.
+template <class T, class F>
+HSIC_DEVICE void each_of(unsigned set, F body) {
+#pragma unroll 1
+  for (; set; set &= set - 1) {
+    const OwnEntry<T> entry = OwnEntry<T>::of(thread(), __ffs(set) - 1);
+    body(entry.i, entry.j);
+  }
+}
+
 HSIC_INLINE Index triangle(Index side) { return side * (side + 1) / 2; }
 
 struct Span {
@@ -80,6 +106,12 @@ struct TileIndex {
 struct Region {
   Span rows, cols;
   Ends row_ends = {}, col_ends = {};
+
+  template <class T>
+  static HSIC_INLINE Region whole(Index n) {
+    const Span all{0, int(divide_up(n, kSide<T>))};
+    return {all, all};
+  }
 
   HSIC_INLINE bool diagonal() const { return rows.begin == cols.begin; }
   HSIC_INLINE int tiles() const { return diagonal() ? triangle(rows.size) : rows.size * cols.size; }

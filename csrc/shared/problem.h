@@ -74,14 +74,15 @@ struct WorkspaceLayout {
   Index sigmas[2], slopes[2];  // What the median rule found: (count) and (count, sample, d).
 
   WorkspaceLayout() = default;
-  explicit WorkspaceLayout(const Problem& problem) {
+  // The GPU keeps the tied pairs in place of the slopes.
+  explicit WorkspaceLayout(const Problem& problem, bool with_slopes = true) {
     const Index outputs = problem.sides() == 2 ? problem.outputs() : 0;
     terms = take<double>(outputs * 3);
     offsets = take<double>(problem.by_covariances ? 0 : outputs * 2 * problem.n());
     for (int side = 0; side < problem.sides(); ++side) {
       const Operand x = problem.operands[side].sample();
       sigmas[side] = take<double>(x.by_median() * x.count);
-      slopes[side] = take<double>(x.has_slopes() * x.count * x.n * x.d);
+      slopes[side] = take<double>((with_slopes && x.has_slopes()) * x.count * x.n * x.d);
     }
   }
 

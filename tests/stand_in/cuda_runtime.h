@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -32,13 +33,15 @@ struct cudaFuncAttributes {};
 namespace stand_in {
 
 // Both wait for all threads that take part. `site` tells the calls in the source apart.
-bool barrier(const char* site, bool vote);
+int barrier(const char* site, bool vote);                          // Returns the number of votes.
 const std::uint64_t* exchange(unsigned mask, std::uint64_t bits);  // Returns each lane's bits.
 
-cudaError_t launch(unsigned blocks, unsigned threads, std::size_t shared_bytes, cudaStream_t stream,
-                   void (*body)(const void*), const void* closure);
+// `name` holds that of the kernel's first argument.
+cudaError_t launch(const char* name, unsigned blocks, unsigned threads, std::size_t shared_bytes,
+                   cudaStream_t stream, void (*body)(const void*), const void* closure);
 cudaError_t call(cudaStream_t stream);
 void fence(char* piece, std::size_t bytes, std::size_t padded_bytes);
+void count_terms(bool in_float64, bool are_differences, long count);
 
 template <class... Arguments, std::size_t... I>
 void unpack(void (*kernel)(Arguments...), void** arguments, std::index_sequence<I...>) {
@@ -50,21 +53,29 @@ void unpack(void (*kernel)(Arguments...), void** arguments, std::index_sequence<
 #define STAND_IN_QUOTE(line) #line
 #define STAND_IN_SITE(line) __FILE__ ":" STAND_IN_QUOTE(line)
 #define __syncthreads() void(stand_in::barrier(STAND_IN_SITE(__LINE__), false))
-#define __syncthreads_or(vote) stand_in::barrier(STAND_IN_SITE(__LINE__), vote)
+#define __syncthreads_count(vote) stand_in::barrier(STAND_IN_SITE(__LINE__), vote)
+#define __syncthreads_or(vote) (__syncthreads_count(vote) != 0)
 #define HSIC_FENCE stand_in::fence
+#define HSIC_COUNT_TERMS(type, ...) stand_in::count_terms(sizeof(type) == 8, __VA_ARGS__)
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
-  static_assert(sizeof(T) == 8);
-  std::uint64_t bits;
-  std::memcpy(&bits, &value, 8);
-  std::memcpy(&value, stand_in::exchange(mask, bits) + lane, 8);
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8);
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  std::memcpy(&value, stand_in::exchange(mask, bits) + lane, sizeof value);
   return value;
 }
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
@@ -75,12 +86,20 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 }
 
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 
 // One thread runs at a time.
 template <class T>
 T atomicAdd(T* to, T value) {
   return std::exchange(*to, *to + value);
 }
+template <class T>
+T atomicMax(T* to, T value) {
+  return std::exchange(*to, std::max(*to, value));
+}
+inline unsigned atomicOr(unsigned* to, unsigned bits) { return std::exchange(*to, *to | bits); }
+inline unsigned atomicAnd(unsigned* to, unsigned bits) { return std::exchange(*to, *to & bits); }
 
 template <class... Arguments>
 cudaError_t cudaLaunchKernel(void (*kernel)(Arguments...), unsigned blocks, unsigned threads,
@@ -89,7 +108,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments...), unsigned blocks, unsi
     stand_in::unpack(kernel, arguments, std::index_sequence_for<Arguments...>{});
   };
   return stand_in::launch(
-      blocks, threads, shared_bytes, stream,
+      __PRETTY_FUNCTION__, blocks, threads, shared_bytes, stream,
       [](const void* closure) { (*static_cast<decltype(body)*>(closure))(); }, &body);
 }
 

@@ -48,11 +48,13 @@ bool started = false;
 void (*kernel)(const void*);
 const void* kernel_closure;
 std::uint64_t exchanged[kLanes];
-bool voted;
+int votes;
 
 std::minstd_rand random;
 std::set<const char*> sites;
-std::string removed, report;
+std::string removed, report, log;
+bool logs = false;
+long terms[2][2];
 long calls = 0, failing_call = -1, barriers_met = 0, idle_launches = 0;
 cudaStream_t last_stream;
 
@@ -136,7 +138,7 @@ bool run_block() {
     draw_order(order);
     if (!std::all_of(std::begin(order), std::end(order), run_warp)) return false;
     if (!are_together(fibers, kThreads)) return false;
-    voted = std::any_of(fibers, fibers + kThreads, [](const Fiber& fiber) { return fiber.bits; });
+    votes = std::count_if(fibers, fibers + kThreads, [](const Fiber& fiber) { return fiber.bits; });
     if (fibers->site) sites.insert(fibers->site), ++barriers_met;
   } while (fibers->state == Fiber::at_barrier);
   return true;
@@ -144,10 +146,10 @@ bool run_block() {
 
 }  // namespace
 
-bool barrier(const char* site, bool vote) {
-  if (!removed.empty() && removed == site) return vote;
+int barrier(const char* site, bool vote) {
+  if (!removed.empty() && removed == site) return vote * kThreads;
   wait(Fiber::at_barrier, site, vote);
-  return voted;
+  return votes;
 }
 
 const std::uint64_t* exchange(unsigned mask, std::uint64_t bits) {
@@ -161,8 +163,8 @@ cudaError_t call(cudaStream_t stream) {
   return calls++ == failing_call ? cudaErrorInjected : cudaSuccess;
 }
 
-cudaError_t launch(unsigned blocks, unsigned threads, std::size_t shared_bytes, cudaStream_t stream,
-                   void (*body)(const void*), const void* closure) {
+cudaError_t launch(const char* name, unsigned blocks, unsigned threads, std::size_t shared_bytes,
+                   cudaStream_t stream, void (*body)(const void*), const void* closure) {
   using hsic::gpu::shared_memory;
   const std::lock_guard lock(one_launch);
   if (const cudaError_t status = call(stream)) return status;
@@ -172,13 +174,23 @@ cudaError_t launch(unsigned blocks, unsigned threads, std::size_t shared_bytes, 
   kernel = body, kernel_closure = closure, gridDim.x = blocks;
   const bool backwards = random() % 2;
   const long before = barriers_met;
+  std::memset(terms, 0, sizeof terms);
   for (unsigned block = 0; block < blocks; ++block) {
     blockIdx.x = backwards ? blocks - 1 - block : block;
     fence(reinterpret_cast<char*>(shared_memory), shared_bytes, sizeof shared_memory);
     if (!run_block()) return started = false, cudaErrorDivergence;
   }
   idle_launches += barriers_met == before;
+  if (logs) {
+    for (long count : {long(blocks), terms[0][0], terms[1][0], terms[0][1], terms[1][1]})
+      log += std::to_string(count) + ' ';
+    (log += name) += '\n';
+  }
   return cudaSuccess;
+}
+
+void count_terms(bool in_float64, bool are_differences, long count) {
+  terms[in_float64][are_differences] += count;
 }
 
 void fence(char* piece, std::size_t bytes, std::size_t padded_bytes) {
@@ -204,6 +216,11 @@ void fail_after(long count) { stand_in::failing_call = count < 0 ? -1 : stand_in
 long calls() { return stand_in::calls; }
 long idle_launches() { return stand_in::idle_launches; }
 long last_stream() { return reinterpret_cast<long>(stand_in::last_stream); }
+
+// A line for each launch between the two calls: its blocks, its products in float32 and in float64,
+// its differences in the same way, and its name.
+void start_log() { stand_in::log.clear(), stand_in::logs = true; }
+const char* end_log() { return stand_in::logs = false, stand_in::log.c_str(); }
 
 // Those that were met since the last call, a line each.
 const char* barriers() {

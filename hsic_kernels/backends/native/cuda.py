@@ -63,15 +63,22 @@ class CudaProgram(Program):
 
 class CudaBackend(Backend):
     """`budget` is the size in bytes that scratch aims at, and the most that each input's tiles may
-    take between forward and backward. `blocks` is how many blocks fill a GPU.
+    take between forward and backward. `blocks` is how many blocks fill a GPU. If their tiles would
+    not, rows of more than `columns` numbers are cut into slices of at most that many.
     """
 
     def __init__(
-        self, library: ModuleType | None = None, budget: int = 144 << 20, blocks: int = 512
+        self,
+        library: ModuleType | None = None,
+        budget: int = 144 << 20,
+        blocks: int = 512,
+        columns: int = 1024,
     ) -> None:
         if budget < 0 or blocks < 1:
             raise ValueError(f"expected budget >= 0 and blocks >= 1, got {budget} and {blocks}")
-        self.resources = budget, blocks
+        if columns not in range(16, 1025, 16):  # The median rule's bound on errors counts on it.
+            raise ValueError(f"expected columns to be a multiple of 16 up to 1024, got {columns}")
+        self.resources = budget, blocks, columns
         self._missing: str | None = None
         try:
             self.library = library or loader.load_cuda()
