@@ -25,7 +25,15 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from hsic_kernels import Gaussian, GramBank, describe_backend, hsic, pairwise_cka, reference
+from hsic_kernels import (
+    Gaussian,
+    GramBank,
+    describe_backend,
+    hsic,
+    independence_test,
+    pairwise_cka,
+    reference,
+)
 from hsic_kernels.backends import BACKENDS, choose, known_answer, triton, trust
 from hsic_kernels.backends.native.cpu import CppBackend
 from hsic_kernels.backends.triton import TritonBackend
@@ -317,6 +325,16 @@ def test_a_bank_goes_on_with_a_sum_of_one_back_end(first, monkeypatch, method, r
     twin.enqueue(Y, random_labels(12, 2))
     assert torch.equal(bank.queue, twin.queue)
     assert torch.equal(bank.mean_gram(), twin.mean_gram())
+
+
+@pytest.mark.parametrize("fault", ["refuses x", "fails"])
+def test_a_test_of_independence_takes_one_back_end(first, monkeypatch, fault):
+    describe_backend()
+    monkeypatch.setattr(first, *(("widest", 2) if fault == "refuses x" else ("gram_block", fail)))
+    test = partial(independence_test, X, Y[:, :2], method="gamma")
+    with one_warning("ptxas fatal") if fault == "fails" else nullcontext():
+        got = test()
+    assert tuple(got) == pytest.approx(tuple(test(backend="torch")), rel=1e-9)
 
 
 def test_rows_that_are_too_wide_go_to_the_next_back_end(first):

@@ -171,8 +171,7 @@ def test_the_host_never_waits(name):
     x, bank = inputs(300)
 
     def work():
-        median = [hsic(x, bank, backend=name)] if name != "torch" else []
-        return torch.cat([step(name, x, bank), *median])
+        return torch.cat([step(name, x, bank), hsic(x, bank, backend=name)])
 
     expected = work()
     torch.cuda.set_sync_debug_mode("error")

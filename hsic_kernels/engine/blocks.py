@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends import base
+from hsic_kernels.backends import BACKENDS, base
 from hsic_kernels.backends.base import BLOCK_STEP
 from hsic_kernels.core import checks
 from hsic_kernels.core.spec import NO_GRADIENTS, Inputs, KernelSpec, Spec
 from hsic_kernels.engine.intercepted import as_tensor_sigma
-from hsic_kernels.engine.plan import plan_for
+from hsic_kernels.engine.plan import Plan, plan_for
 from hsic_kernels.kernels import Kernel
 
 
@@ -42,6 +42,16 @@ class GramBlocks:
         self._inputs = Inputs(x, None, sigma, None)
         self._plan = plan_for(spec._replace(mode="centered_gram"), self._inputs, NO_GRADIENTS)
         self.backend, self.dtype = self._plan.backend, self._plan.dtype
+        self._give_up = self._plan.give_up
+
+    def follow(self, plan: Plan) -> None:
+        """Takes the back end of a plan, whose offsets centre only that back end's blocks."""
+        if plan.backend is not self.backend:
+            name = next(name for name, backend in BACKENDS.items() if backend is plan.backend)
+            self._plan = plan_for(
+                self._plan.spec._replace(backend=name), self._inputs, NO_GRADIENTS
+            )
+            self.backend, self._give_up = plan.backend, plan.give_up
 
     def in_float64(self) -> "GramBlocks":
         return GramBlocks(self.x.double(), self.kernel, self.sigma, self.backend_name)
@@ -52,7 +62,7 @@ class GramBlocks:
         try:
             self.backend.gram_block(self._plan.problem, inputs, rows, cols, block)
         except Exception as error:
-            self._plan.give_up(error)
+            self._give_up(error)
 
     def block(self, rows: slice, cols: slice) -> Tensor:
         if rows.start > cols.start:

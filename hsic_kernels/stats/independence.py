@@ -10,6 +10,7 @@ from hsic_kernels.core import checks
 from hsic_kernels.core.estimators import Estimator
 from hsic_kernels.core.spec import as_batch, with_float64
 from hsic_kernels.engine.blocks import GramBlocks, fixed_sigma
+from hsic_kernels.engine.fallback import retrying
 from hsic_kernels.kernels import Gaussian, Kernel
 from hsic_kernels.stats import null
 
@@ -19,6 +20,7 @@ class IndependenceResult(NamedTuple):
     pvalue: float
 
 
+@retrying
 @torch.no_grad()
 def independence_test(
     x: Any,

@@ -27,6 +27,8 @@ def _centred(x: GramBlocks, y: GramBlocks, unbiased: bool) -> tuple[float, float
     spec = Spec("cka", x.kernel, y.kernel, unbiased, x.backend_name)
     inputs = Inputs(x.x, y.x, x.sigma, y.sigma)
     plan = Plan(spec, inputs, NO_GRADIENTS, by_tiles=True)
+    x.follow(plan)
+    y.follow(plan)
     plan.forward(
         inputs, workspace := base.allocate(x.x, (plan.program.workspace_bytes,), torch.uint8)
     )
