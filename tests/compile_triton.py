@@ -74,8 +74,9 @@ def every_launch(n, types, every_kernel, members=2, d=40):
     backward(conditional_hsic(x[0], y.detach(), Gaussian(1.0), backend="triton"))
     backward(gram(x, Gaussian(1.0), centered=True, backend="triton"))
     backward(gram(x[:, :40], backend="triton"))
-    if every_kernel and n < LARGE:  # The default call, whose gradients are made in float64.
+    if every_kernel and n < LARGE:  # The default call, and the same on wide rows.
         backward(hsic(x, y, backend="triton"))
+        hsic(*(t.detach().repeat(1, 1, 1024 // d + 1) for t in (x, y)), backend="triton")
     for rows in (x[:1], x[:1].double()) if every_kernel else ():
         blocks.GramBlocks(rows.detach(), Linear.spec, None, "triton").block(
             slice(0, n), slice(0, n)

@@ -35,6 +35,7 @@ from hsic_kernels import (
     conditional_hsic,
     gram,
     hsic,
+    independence_test,
     reference,
 )
 from hsic_kernels.backends import BACKENDS, base
@@ -258,6 +259,17 @@ def test_wide_rows_are_cut_into_slices(use, monkeypatch, name, case, kernel):
     assert launches[1][:2] == ("measure", len(inputs) * 3 * 3)  # Three tiles of three slices.
 
 
+def test_blocks_of_wide_rows_are_parts_of_one_matrix(use):
+    use(**products(Tiling(128, 128), Tiling(128, 128)), programs=3)
+    x, y = randn(2, 70, 200) * torch.linspace(0, 1, 200) ** randn(70, 1).exp()
+    operand, parts = blocks.GramBlocks(x[None], IMQ.spec, None, "triton"), blocks.spans(70, 64)
+    with interpreter.strictly():
+        whole = operand.block(slice(0, 70), slice(0, 70))
+        assert_close(torch.cat([operand.strip(rows, parts) for rows in parts]), whole, 1e-6)
+    got, expected = (independence_test(x, y, method="gamma", backend=b) for b in ("triton", "cpp"))
+    assert tuple(got) == pytest.approx(tuple(expected), rel=1e-6)
+
+
 @pytest.fixture
 def measured(monkeypatch):
     """Counts the steps over near pairs, and the products of a whole tile in float64."""
@@ -271,7 +283,7 @@ def measured(monkeypatch):
         return plain(a, *rest)
 
     monkeypatch.setattr(near, "_distances", count("forward", near._distances))
-    monkeypatch.setattr(near, "_numbers", count("backward", near._numbers))
+    monkeypatch.setattr(near, "load_runs", count("backward", near.load_runs))
     monkeypatch.setattr(interpreter.BUILDER, "create_dot", dot)
     return counts
 

@@ -89,11 +89,11 @@ def _capacity(spec: Spec, inputs: Inputs, needs: Needs) -> int:
                 raise
             # The real call will meet this failure too, and go on to the next back end.
     # Any choice by a symbolic size would tie the graph to one side of it. So this is an estimate,
-    # for offsets, packed rows or the median's slopes, and tiles.
+    # for offsets, packed rows or the median's slopes, and tiles. A GPU keeps its tiles in float64.
     total: Any = 4096
     for t in data[:1] if spec.kernel_y == GIVEN else data:
         members, n, d = t.shape
-        tiles = (n + 64) * (n + 64) * (8 if t.dtype == torch.float64 else 4)
+        tiles = (n + 64) * (n + 64) * (8 if t.dtype == torch.float64 or t.is_cuda else 4)
         total += 32 * members * n + torch.sym_min(
             members * (tiles + (n + 256) * (d + 16) * 12), 144 << 20
         )

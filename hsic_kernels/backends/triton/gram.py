@@ -34,14 +34,13 @@ def centre(to: Recording, matrices: Pointer, members: int, n: int, settings: Set
 
 
 def block(to: Recording, context: Context, top: int, left: int, height: int, width: int) -> None:
-    (side,), tiling = (
-        prepare.prepare(to, context),
-        context.settings.products(context.halves).forward,
-    )
-    programs = divide_up(height, tiling.rows) * divide_up(width, tiling.cols)
+    (x,) = prepare.prepare(to, context)
+    tiling = context.settings.products(context.halves).forward
+    side = tiling.rows  # The block need not start where a tile does.
+    programs = divide_up(top % side + height, side) * divide_up(left % side + width, side)
     out = Argument(OUTPUT, context.problem.dtype, aligned=False)
     corner = context.problem.n, top, left
-    to.launch(kernels.store_block, programs, tiling, side.input(), out, *corner, height, width)
+    to.launch(kernels.store_block, programs, tiling, x.input(), out, *corner, height, width)
 
 
 def forward(to: Recording, context: Context) -> None:

@@ -160,10 +160,10 @@ def by_type(sides: Sequence[Side]) -> list[list[Side]]:
 
 
 class Context:
-    """What the forward and the backward pass of one problem share. Unless it is about the `whole`
-    matrix, no pairs are stored."""
+    """What the forward and the backward pass of one problem share."""
 
-    def __init__(self, problem: Problem, settings: Settings, halves: int, whole: bool) -> None:
+    def __init__(self, problem: Problem, settings: Settings, halves: int) -> None:
+        whole = not problem.tiles  # A range is not the same tiles in both passes, so it keeps none.
         self.problem, self.settings, self.halves = problem, settings, halves
         self.workspace = workspace = Layout(WORKSPACE)
         self.summary = Summary.of(problem, workspace)

@@ -112,7 +112,7 @@ def _measure(
         to.launch_tasks(
             measure.measure,
             [(_job(side), _tiles(context, side) * side.slices) for side in some],
-            context.settings.products(halves).mean,
+            context.settings.products(halves).forward,
             None,
             *(context.summary.needs_float64, int(again), some[0].operand.n, _centred(context)),
         )

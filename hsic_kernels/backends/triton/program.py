@@ -17,7 +17,7 @@ from hsic_kernels.core.spec import Inputs, Problem
 class TritonProgram(Program):
     def __init__(self, problem: Problem, settings: Settings) -> None:
         super().__init__(problem)
-        self.context = Context(problem, settings, layout.halves(problem), not problem.tiles)
+        self.context = Context(problem, settings, layout.halves(problem))
         self._recorder = hsic if problem.is_hsic else gram
         self.workspace_bytes = self.context.workspace.nbytes
 
@@ -50,7 +50,6 @@ def write_block(
 @lru_cache(1024)
 def _block_pass(problem: Problem, settings: Settings, *window: int) -> tuple[Recording, int]:
     # The caller judges the entries as float32's, which takes both halves.
-    whole = window == (0, 0, problem.n, problem.n)
-    context = Context(problem, settings, 2 * (problem.dtype == torch.float32), whole)
+    context = Context(problem, settings, 2 * (problem.dtype == torch.float32))
     gram.block(recording := Recording(problem.device), context, *window)
     return recording, context.workspace.nbytes

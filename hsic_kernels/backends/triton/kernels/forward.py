@@ -24,7 +24,6 @@ from hsic_kernels.backends.triton.kernels.arguments import (
 )
 from hsic_kernels.backends.triton.kernels.finish import (
     COLUMN_K,
-    COLUMN_L,
     DIAGONAL_K,
     KK,
     KL,
@@ -96,7 +95,7 @@ def _both_offsets(
 
 
 @triton.jit
-def _trim(
+def _sum_lines(
     tile: tl.tensor,
     to_at: tl.tensor,
     top: tl.tensor,
@@ -106,19 +105,23 @@ def _trim(
     CKA: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the tile without its margin and diagonal, and stores the row sums of its squares.
-    A tile with no mirror image has no use for column sums, and puts its diagonal in their place."""
+    """Stores the sums of the tile's rows, of its columns and of its rows' squares, and returns it in
+    float64. All are without its margin and diagonal. A tile with no mirror image has no use for
+    column sums, and puts its diagonal in their place."""
     tile, stride = tiles.clear_margin(tile, top, left, n, S), n.to(tl.int64)
     rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
+    cols_at = to_at + stride * (COLUMN_K - ROW_K) + left + cols
     if not mirrored:
         diagonal = tiles.diagonal(top, left, S)
-        cols_at = to_at + stride * (COLUMN_K - ROW_K) + left + cols
         tl.store(cols_at, tl.sum(tl.where(diagonal, tile, 0), 0), cols < n - left)
         tile = tl.where(diagonal, 0, tile)
     if CKA:
         tile = tile.to(tl.float64)  # Otherwise they only serve to judge.
     squares = tl.sum(tile * tile, 1) * tl.where(mirrored, 2, 1)
     tl.store(to_at + stride * (KK - ROW_K) + top + rows, squares, rows < n - top)
+    tile = tile.to(tl.float64)
+    tl.store(to_at + top + rows, tl.sum(tile, 1), rows < n - top)
+    tl.store(cols_at, tl.sum(tile, 0), (cols < n - left) & mirrored)
     return tile
 
 
@@ -135,19 +138,12 @@ def _store_sums(
     S: tl.constexpr,
 ) -> None:
     stride = n.to(tl.int64)
-    k = _trim(k, to_at + stride * ROW_K, top, left, n, mirrored, CKA, S)
-    m = _trim(m, to_at + stride * ROW_L, top, left, n, mirrored, CKA, S)
-    k, m = k.to(tl.float64), m.to(tl.float64)
-    rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
-    rows_at, down = to_at + top + rows, rows < n - top
-    cols_at, across = to_at + left + cols, (cols < n - left) & mirrored
-    products, copies = k * m, tl.where(mirrored, 2, 1)
+    rows = tl.arange(0, S.rows)
+    k = _sum_lines(k, to_at + stride * ROW_K, top, left, n, mirrored, CKA, S)
+    products = k * _sum_lines(m, to_at + stride * ROW_L, top, left, n, mirrored, CKA, S)
+    rows_at, down, copies = to_at + top + rows, rows < n - top, tl.where(mirrored, 2, 1)
     tl.store(rows_at + stride * KL, tl.sum(products, 1) * copies, down)
     tl.store(rows_at + stride * SQUARED_KL, tl.sum(products * products, 1) * copies, down)
-    tl.store(rows_at + stride * ROW_K, tl.sum(k, 1), down)
-    tl.store(cols_at + stride * COLUMN_K, tl.sum(k, 0), across)
-    tl.store(rows_at + stride * ROW_L, tl.sum(m, 1), down)
-    tl.store(cols_at + stride * COLUMN_L, tl.sum(m, 0), across)
 
 
 @kernel

@@ -33,12 +33,14 @@ def store_block(
     width: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(width, S.cols)
-    top, left = tl.program_id(0) // across * S.rows, tl.program_id(0) % across * S.cols
-    tile = values(member_of(x, 0, n), first_row + top, first_col + left, S)
-    inside = tl.arange(0, S.rows)[:, None] < height - top
-    inside &= tl.arange(0, S.cols)[None, :] < width - left
-    tl.store(block_at + tiles.places(top, left, width.to(tl.int64), 1, S), tile, inside)
+    across = tl.cdiv(first_col % S.cols + width, S.cols)
+    top = (first_row // S.rows + tl.program_id(0) // across) * S.rows
+    left = (first_col // S.cols + tl.program_id(0) % across) * S.cols
+    tile = values(member_of(x, 0, n), top, left, S)
+    rows = top - first_row + tl.arange(0, S.rows)[:, None]
+    cols = left - first_col + tl.arange(0, S.cols)[None, :]
+    inside = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
+    tl.store(block_at + rows.to(tl.int64) * width + cols, tile, inside)
 
 
 @kernel

@@ -16,6 +16,7 @@ from hsic_kernels.backends.triton.kernels.functions import FAR
 SHARE, _SHARE_IN_FLOAT64 = tl.constexpr(2.0**-3), tl.constexpr(2.0**-8)
 # But with |a|² + |b|² below this many sigma², the lost digits are below a kernel's own rounding.
 HARMLESS = tl.constexpr(4.0)
+_RUN = tl.constexpr(16)
 _OVERFLOWING = tl.constexpr(2.0**1000)
 
 
@@ -93,33 +94,52 @@ def measure(
 
 
 @triton.jit
-def _numbers(
-    x: Member, rows: tl.tensor, columns: tl.tensor, wanted: tl.tensor, EXACT: tl.constexpr
+def load_runs(
+    x: Member, rows: tl.tensor, start: tl.tensor, EXACT: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    places_at = x.data_at + rows[:, None] * x.row_stride + columns[None, :]
-    return widen(tl.load(places_at, wanted[:, None] & (columns < x.d)[None, :], other=0), EXACT)
+    """`S.chunk` columns of any rows, as (runs, rows, _RUN). In this shape a thread has several
+    numbers of each of a few rows, and so needs few addresses."""
+    runs = tl.arange(0, S.chunk // _RUN)[:, None, None] * _RUN
+    rows_at = (
+        x.data_at + start + rows[None, :, None] * x.row_stride + tl.arange(0, _RUN)[None, None, :]
+    )
+    inside = runs + tl.arange(0, _RUN)[None, None, :] < x.d - start
+    return widen(tl.load(rows_at + runs, inside, other=0), EXACT)
+
+
+@triton.jit
+def to_runs(tile: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.permute(tl.reshape(tile, [S.rows, S.chunk // _RUN, _RUN]), 1, 0, 2)
+
+
+@triton.jit
+def from_runs(runs: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.permute(runs, 1, 0, 2), [S.rows, S.chunk])
 
 
 @triton.jit
 def pull(
     x: Member,
     total: tl.tensor,
+    own: tl.tensor,
     w: tl.tensor,
     rows: tl.tensor,
     left: tl.tensor,
-    columns: tl.tensor,
+    start: tl.tensor,
     scale: tl.tensor,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    """Adds the sum over j of w_ij scale (x_j - x_i) to `total`, for these rows i and columns. Most
-    of w is 0, and its first j is `left`."""
+    """Adds the sum over j of w_ij scale (x_j - x_i) to `total`, for these rows i. Most of w is 0,
+    and its first j is `left`. `own` is `load_runs` of the rows, and `total` has its shape."""
     COLS: tl.constexpr = w.shape[1]
-    EXACT: tl.constexpr = total.dtype == tl.float64
     partners = _first(w != 0)
     while tl.min(partners) < COLS:
-        waiting, taken = partners < COLS, partners[:, None] == tl.arange(0, COLS)[None, :]
-        other = _numbers(x, partners + left, columns, waiting, EXACT)
-        gaps = (other - _numbers(x, rows, columns, waiting, EXACT)).to(total.dtype) * scale
-        total += tl.sum(tl.where(taken, w, 0), 1)[:, None] * gaps
+        taken = partners[:, None] == tl.arange(0, COLS)[None, :]
+        others = tl.where(
+            partners < COLS, partners + left, rows
+        )  # A row that is done meets itself.
+        gaps = load_runs(x, others, start, total.dtype == tl.float64, S) - own
+        total += tl.sum(tl.where(taken, w, 0), 1)[None, :, None] * (gaps.to(total.dtype) * scale)
         w = tl.where(taken, 0, w)
         partners = _first(w != 0)
     return total

@@ -102,6 +102,33 @@ def _product(x: Member, panel: Panel, start: tl.tensor, S: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _with_near_pairs(
+    x: Member,
+    total: tl.tensor,
+    panel: Panel,
+    begin: tl.tensor,
+    end: tl.tensor,
+    start: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Adds their sum of w_ij scale (x_j - x_i), over these tiles of the walk."""
+    places, inside = panel.down + tl.arange(0, S.rows), tl.arange(0, S.rows) < panel.height
+    rows = tl.minimum(panel.top + tl.arange(0, S.rows), x.n - 1)
+    own = near.load_runs(x, rows, start, S.halves == 0, S)
+    total = near.to_runs(total, S)
+    for step in tl.range(begin, end, disable_licm=True):
+        image, tile = _image(panel, step // panel.tiles, S), step % panel.tiles
+        written = tl.load(images.line_at(image, tile, images.HAS_NEAR) + places, inside, 0) != 0
+        cols = tile * S.tile + tl.arange(0, S.tile)
+        w = images.load_near(
+            image, places[:, None] * image.pitch + cols[None, :], written[:, None], S
+        )
+        total = near.pull(x, total, own, w, rows, panel.left + tile * S.tile, start, scale, S)
+    return near.from_runs(total, S)
+
+
+@triton.jit
 def _differences(
     x: Member,
     total: tl.tensor,
@@ -133,15 +160,8 @@ def _differences(
         own = centred_rows(x, panel.top + rows[:, None], columns[None, :])
     total -= sums.to(total.dtype)[:, None] * own
 
-    for step in tl.range(begin, end, disable_licm=True):
-        one, tile = _image(panel, step // panel.tiles, S), step % panel.tiles
-        flags_at = images.line_at(one, tile, images.HAS_NEAR) + panel.down + rows
-        written = tl.load(flags_at, inside, other=0) != 0
-        places = (
-            (panel.down + rows[:, None]) * one.pitch + tile * S.tile + tl.arange(0, S.tile)[None, :]
-        )
-        w = images.load_near(one, places, written[:, None], S)
-        total = near.pull(x, total, w, panel.top + rows, panel.left + tile * S.tile, columns, scale)
+    if begin < end:
+        total = _with_near_pairs(x, total, panel, begin, end, start, scale, S)
     return total
 
 

@@ -119,18 +119,21 @@ def add_through_sigma(
     if begin < end:
         x, one = member_of(job.sample, member, sampled), tl.full([], 1, tl.float64)
         ties, sigma = tl.load(job.tie_counts_at + member), tl.load(job.sigmas_at + member)
-        factor = tl.load(job.to_sigmas_at + member) / ties
+        factor = tl.load(job.to_sigmas_at + member) / ties / sigma
         has_low = (count(job.has_low) != 0) & (tl.load(needs_float64_at) != 0)
         for start in tl.range(share * S.chunk, x.d, shares * S.chunk, disable_licm=True):
             columns = start + tl.arange(0, S.chunk)
-            total = tl.zeros([S.rows, S.chunk], tl.float64)
+            own = near.load_runs(x, tl.maximum(slots, 0), start, True, S)
+            total = tl.zeros_like(own)
             for word in tl.range(begin, end, S.cols // _WORD, disable_licm=True):
                 exist = (slots >= 0)[:, None] & (cols // _WORD < end - word)
                 words = tl.load(words_at + word + cols // _WORD, exist, other=0).to(tl.int32)
                 w = ((words >> (cols % _WORD)) & 1).to(tl.float32)
-                total = near.pull(x, total, w, slots, word * _WORD, columns, one)
+                total = near.pull(
+                    x, total, own, w, tl.maximum(slots, 0), word * _WORD, start, one, S
+                )
             places = (member * n + rows[:, None]) * x.d + columns[None, :]
             inside = (slots >= 0)[:, None] & (columns < x.d)[None, :]
             rest = tl.load(job.gradient_at + places, inside, other=0).to(tl.float64)
             rest += tl.load(job.low_at + places, inside & has_low, other=0)
-            tl.store(job.gradient_at + places, rest - total / sigma * factor, inside)
+            tl.store(job.gradient_at + places, rest - near.from_runs(total, S) * factor, inside)
