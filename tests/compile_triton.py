@@ -25,8 +25,9 @@ from hsic_kernels.engine import blocks, plan
 
 # The most that one block may ask for.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
-TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA"}
-MULTIPLYING = {"measure", "sum_tiles", "weigh", "pull", "store_tiles", "store_block"}
+# For float16 and for float64.
+TENSOR_CORES = {80: ("HMMA", "DMMA"), 86: ("HMMA", None), 90: ("HGMMA", "DMMA")}
+MULTIPLYING = {"measure", "select", "sum_tiles", "weigh", "pull", "store_tiles", "store_block"}
 RUN = launch.run
 
 
@@ -97,9 +98,10 @@ def dump(compiled, what):
 
 def inspect(compiled, tiling, architecture):
     """Returns a line of the report, and whether the kernel passes."""
-    usage, instruction = dump(compiled, "-res-usage"), TENSOR_CORES[architecture]
+    usage = dump(compiled, "-res-usage")
+    instruction = TENSOR_CORES[architecture][tiling.halves == 0]
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-    multiplies = compiled.name in MULTIPLYING and tiling.halves > 0
+    multiplies = compiled.name in MULTIPLYING and instruction
     checks = {
         f"SPILLS {stack} bytes": stack > 0,
         "TOO MUCH SHARED MEMORY": compiled.metadata.shared > SHARED_BYTES[architecture],

@@ -23,8 +23,8 @@ from hsic_kernels.backends.triton.kernels.products import inner_products
 
 _INFINITE_KEY = tl.constexpr(0x7FF << 52)
 _BIN_BITS = tl.constexpr(BINS.value.bit_length() - 1)
-# Keys this close are within 8e-6 of each other, which is less than the range is widened by anyway.
-_NARROW_ENOUGH = tl.constexpr(1 << 35)
+# Keys this close are within 6e-5 of each other, which is about what the range is widened by anyway.
+_NARROW_ENOUGH = tl.constexpr(1 << 38)
 _DENSE = tl.constexpr(16)  # With one pair in so many to measure, a product of the tile is quicker.
 
 
