@@ -42,6 +42,7 @@ from hsic_kernels.backends.triton.settings import LARGE, look_up
 
 pytestmark = pytest.mark.filterwarnings("error:hsic_kernels:RuntimeWarning")
 GPU = torch.device("cuda")
+CHECK = [144] * 4  # The rows of the known answer: two calls, forward and backward.
 X, Y = randn(2, 12, 3)
 
 
@@ -109,7 +110,7 @@ def test_the_first_use_is_checked_and_no_other(first, checks):
     state = torch.get_rng_state()
     assert_right()
     hsic(X[:7], Y[:7])
-    assert first.rows == [12, 144, 144, 12, 12, 7]
+    assert first.rows == [12, *CHECK, 12, 12, 7]
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -140,7 +141,7 @@ def test_each_gpu_back_end_gets_its_turn(first, monkeypatch):
     with pytest.warns(RuntimeWarning) as caught:
         assert_right()
     assert ["'triton'" in str(w.message) for w in caught] == [True, False]
-    assert second.rows == [144, 144, 12, 12]
+    assert second.rows == [*CHECK, 12, 12]
 
 
 @contextmanager
@@ -185,7 +186,7 @@ FIRST_CALLS = {
 def test_the_check_passes_wherever_the_first_call_is_made(first, call):
     torch.compiler.reset()
     assert_close(FIRST_CALLS[call](), reference.hsic(X, Y), 1e-5)
-    assert first.rows[:3] == [144, 144, 12]
+    assert first.rows[:5] == [*CHECK, 12]
 
 
 def test_tracing_neither_runs_the_check_nor_records_it(first, checks):
@@ -221,7 +222,7 @@ def test_threads_wait_for_one_check(first, checks):
 
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(call, range(3)))) == 1
-    assert first.rows == [144, 144, 12, 12, 12]
+    assert first.rows == [*CHECK, 12, 12, 12]
 
 
 def test_the_check_may_wait_for_the_device_in_sync_debug_mode(monkeypatch):
@@ -245,7 +246,7 @@ def test_graph_capture_runs_no_check_and_is_not_remembered(first, monkeypatch, r
     assert not first.rows
     with route():
         hsic(x, Y)
-    assert first.rows == [144, 144, 12]
+    assert first.rows == [*CHECK, 12]
     expected = torch.autograd.grad(reference.hsic(x, Y), x)[0]
     assert_close(torch.autograd.grad(captured, x)[0], expected, 1e-4)
     monkeypatch.setattr(trust, "is_capturing", lambda device: True)

@@ -55,10 +55,14 @@ def compare(got: Function, exact: Function, device: torch.device, *inputs: Tenso
 def default_call(backend: str, device: torch.device) -> Errors:
     """hsic(x, y) and the gradient of x, so that what it compiles is what most callers need next.
 
-    The rows fill several tiles and a part of another. Two of them nearly meet, which takes the
-    repair of near pairs.
+    The rows fill several tiles and a part of another. Two of them lie together far from the rest,
+    which takes the repair of near pairs. Then their signs, whose distances are mostly tied, take
+    the kernels in float64.
     """
     x, noise = random(2, 144, 32)
-    x[100] = x[1] + 1e-3 * x[100]
-    fused = partial(hsic_kernels.hsic, backend=backend)
-    return compare(fused, reference.hsic, device, (x + 10).requires_grad_(), x + noise / 2)
+    x[[1, 100]] += 30
+    fused, y = partial(hsic_kernels.hsic, backend=backend), x + noise / 2
+    return Errors.worst(
+        compare(fused, reference.hsic, device, rows.requires_grad_(), y)
+        for rows in (x + 10, x.sign())
+    )

@@ -105,8 +105,8 @@ def _sum_lines(
     CKA: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Stores the sums of the tile's rows, of its columns and of its rows' squares, and returns it in
-    float64. All are without its margin and diagonal. A tile with no mirror image has no use for
+    """Stores the sums of the tile's rows, of its columns and of its rows' squares, and returns it
+    in float64. All are without its margin and diagonal. A tile with no mirror image has no use for
     column sums, and puts its diagonal in their place."""
     tile, stride = tiles.clear_margin(tile, top, left, n, S), n.to(tl.int64)
     rows, cols = tl.arange(0, S.rows), tl.arange(0, S.cols)
