@@ -71,7 +71,10 @@ def run_nvcc(*command: str) -> str:
     except OSError as error:
         raise NoCuda(f"nvcc does not start ({error})") from None
     if done.returncode:
-        raise NoCuda(f"nvcc failed ({(done.stdout + done.stderr).strip()[:500]})")
+        output = (done.stdout + done.stderr).strip()
+        # A compiler's first error tells the most, and a later step's comes last.
+        brief = output if len(output) <= 1000 else f"{output[:500]} ... {output[-500:]}"
+        raise NoCuda(f"nvcc failed ({brief})")
     return done.stdout + done.stderr
 
 
@@ -107,6 +110,7 @@ def build_cuda(target: Path, *flags: str) -> str:
     target.parent.mkdir(parents=True, exist_ok=True)
     return run_nvcc(
         *(nvcc, "-std=c++17", "-O3", "-shared", "-cudart=static", "--threads=0", *host, *flags),
+        "-nodlink",  # One translation unit has no device code to link.
         *("-gencode", targets, "-Xfatbin=-compress-all", f"-D{'='.join(STABLE_ABI)}"),
         *(f"-I{sysconfig.get_path('include')}", CUDA_SOURCE, "-o", str(target)),
     )
