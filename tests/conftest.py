@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import random
@@ -15,6 +16,7 @@ if not torch.cuda.is_available():
 import emulated
 from remote import Remote
 
+from hsic_kernels import reference
 from hsic_kernels.backends import BACKENDS, base
 from hsic_kernels.backends.native import loader
 from hsic_kernels.backends.native.cpu import CppBackend
@@ -88,6 +90,25 @@ VARIANTS |= cuda_variants()
 if DEVICE.type == "cuda":
     VARIANTS["torch-gpu"] = Remote(TorchBackend(), DEVICE)
 DEFAULTS = ["cpp", *(v for v in VARIANTS if v.removesuffix("-gpu") in ("triton", "cuda")), "torch"]
+
+
+def squared_distances_in_strips(x):
+    """The bits of reference.squared_distances, from temporaries of under 128 KiB. AddressSanitizer
+    maps fresh pages for each larger one, which would take most of the time of a run under it."""
+    height = max(15_000 // max(x.shape[:-1].numel(), 1), 1)
+    columns, strips = x.unbind(-1), []
+    for rows in x.split(height, -2):
+        pairs = zip(rows.unbind(-1), columns, strict=True)
+        strips.append(sum((a[..., :, None] - b[..., None, :]) ** 2 for a, b in pairs))
+    return torch.cat(strips, -2)
+
+
+if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    reference.squared_distances = squared_distances_in_strips
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all of torch, and every test's item.
 
 
 def pytest_addoption(parser):
