@@ -112,7 +112,7 @@ def _sweep() -> Iterator[Job]:
     ]
     large, wide, classes = case(1, 8192, 256), case(1, 1024, 1024), case(100, 512, 512)
     trials = [
-        (large, {"forward": squares, "backward": products}),
+        (large, {"forward": squares, "weights": squares, "backward": products}),
         (wide, {"backward": products}),
         (classes, {"mean": squares}),
     ]
