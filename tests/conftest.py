@@ -46,9 +46,12 @@ def triton_variants():
         return {"triton": BACKENDS["triton"]}
     major, minor = torch.cuda.get_device_capability()
     small = replace(look_up(10 * major + minor, LARGE), programs=1, budget=0)
+    # This one stores its pairs and cuts its rows into slices, as for wide rows.
+    wide = replace(look_up(10 * major + minor, 2), narrowest_slice=32, stored_from=(0, 0))
     return {
         "triton-gpu": Remote(TritonBackend(lambda _, n: look_up(10 * major + minor, n)), DEVICE),
         "triton-gpu-small": Remote(TritonBackend(lambda *_: small), DEVICE),
+        "triton-gpu-wide": Remote(TritonBackend(lambda *_: wide), DEVICE),
     }
 
 
