@@ -60,7 +60,7 @@ def test_the_command_and_a_second_run(tmp_path):
     assert [run["torch"] for run in stored["runs"]] == [torch.__version__] * 2
     assert [record["run"] for record in stored["records"].values()] == [0] * 6
     assert all(record["gradient_error"] < 1e-2 for record in stored["records"].values())
-    assert "smoke     12 left, 6 passed" in done.stdout
+    assert "smoke     13 left, 6 passed" in done.stdout
     assert [target["met"] for target in stored["targets"]] == [None] * 7
 
 
@@ -298,7 +298,7 @@ def test_hangs_and_a_missing_package_cost_only_their_own_jobs(results, monkeypat
     assert sum(job.contender == "cuda" for job in order) == 2
     assert order[-1].stage == "memory"
     assert "training  2 not run (it needs no_such_package)" in report.report(results)
-    assert "and 1 more: no answer in 60 s" in report.report(results)
+    assert "and 1 more: no answer in 120 s" in report.report(results)
 
 
 def test_what_compute_sanitizer_finds_is_recorded(tmp_path, monkeypatch):

@@ -128,6 +128,7 @@ def _sweep() -> Iterator[Job]:
 
 JOBS = [
     *(Job("smoke", name, "check", each) for each in _SMOKE for name in BACKENDS),
+    Job("smoke", "auto", "check", case(1, 300, 70, kernel="median")),
     *(
         Job("sanitizer", name, "sanitize", {"tool": tool})
         for tool in ("memcheck", "racecheck")

@@ -19,7 +19,7 @@ from benchmarks.gpu.suite import read_log, write_log
 
 SAMPLE = 3  # Cases of each test.
 _REHEARSED = 2  # Tests of each part.
-_MOST_SECONDS = 100  # For one test.
+_MOST_SECONDS = 240  # For one test, which may have to compile many kernels.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

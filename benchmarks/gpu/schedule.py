@@ -15,8 +15,7 @@ from benchmarks.gpu.results import Results, has_error
 
 _TIMED = "speed", "kernels", "training", "sizes", "memory"
 _TESTING_SECONDS = 120  # Before the timing. What is left of the tests then comes after it.
-_MOST_SECONDS = {"check": 60, "train": 150, "memory": 150, "warm": 120}  # For one job. Or else:
-_USUAL_SECONDS = 60
+_MOST_SECONDS = 120  # For one job, which may first have to compile for half a minute.
 _MOST_HANGS = 2  # Of a contender in a stage, which then goes on without it.
 _MOST_LANES = 16  # Each process takes up to a gibibyte of the GPU's memory.
 
@@ -83,7 +82,7 @@ class Schedule:
         for name in (name for name in BACKENDS if name in tried - works):
             say(f"{name} passed no smoke test, and is left out.")
             self.left = {key: job for key, job in self.left.items() if job.contender != name}
-        return not tried - works >= set(FUSED)
+        return not set(FUSED) <= tried - works
 
     def _run(self, jobs: list[Job], alone: bool = False, deadline: float | None = None) -> None:
         """Jobs that are timed run `alone`. The others share the GPU, and have a core each.
@@ -142,10 +141,9 @@ class Schedule:
             return sanitizer.sanitize(self.device, job.contender, deadline, **job.arguments)
         if self.hangs[job.stage, job.contender] >= _MOST_HANGS:
             return None
-        seconds = _MOST_SECONDS.get(job.task, _USUAL_SECONDS)
-        limit = time.monotonic() + seconds
+        limit = time.monotonic() + _MOST_SECONDS
         result = self.workers.ask(_process_for(job), job[1:], min(limit, deadline))
         if result is None and limit < deadline:
             self.hangs[job.stage, job.contender] += 1
-            return {"error": f"no answer in {seconds} s"}
+            return {"error": f"no answer in {_MOST_SECONDS} s"}
         return result
