@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+import torch
+
 
 class InputError(ValueError):
     """The ValueError for bad data, bad settings or a run folder that cannot be used.
@@ -21,6 +23,14 @@ class InputError(ValueError):
     """
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch and the system say so with errors of general types."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    words = "can't allocate memory", "not enough memory", "bad_alloc", "cannot allocate memory"
+    return isinstance(error, RuntimeError | OSError) and any(x in str(error).lower() for x in words)
+
+
 @contextmanager
 def reading(source: object, what: str) -> Iterator[None]:
     """Turns any error in the block into an InputError: "`source`: cannot be read as `what`".
@@ -31,9 +41,9 @@ def reading(source: object, what: str) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: is not UTF-8 text; save it as UTF-8") from None
     except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError from error
         cause = getattr(error, "strerror", None) or str(error).split("\n")[0].split(". ")[0]
         raise InputError(
             f"{source}: cannot be read as {what} ({cause or 'it ends early'})"

@@ -1,8 +1,9 @@
 """Trains a run from files, and loads a finished run as a detector."""
 
 import os
+import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,15 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from condi import data
+from condi.data import Samples, Schema
 from condi.data.augmentation import Distort, ShiftAndMirror
-from condi.data.preprocessing import PREPROCESSING_BY_KIND, Images, PreprocessedDataset
+from condi.data.preprocessing import (
+    PREPROCESSING_BY_KIND,
+    Images,
+    PreprocessedDataset,
+    Preprocessing,
+)
+from condi.data.samples import OUTLIER_LABEL, is_whole_number
 from condi.data.seeds import MODEL, seed_torch
 from condi.detection.detector import Detector
 from condi.errors import InputError, import_torchvision, reading
@@ -22,11 +30,12 @@ from condi.training.loop import train
 from condi.training.trainer import choose_device
 
 PathLike = str | os.PathLike[str]
+Source = Any  # A path, or a data frame.
 
 
 def train_files(
-    inliers: PathLike | None,
-    outliers: PathLike | Sequence[PathLike] = (),
+    inliers: Source | None,
+    outliers: Source | Sequence[Source] = (),
     *,
     out: PathLike,
     preset: str | None = None,
@@ -35,24 +44,41 @@ def train_files(
     device: str | None = None,
     workers: int = 0,
     progress: bool = True,
+    label_column: str | None = None,
+    text_column: str | None = None,
+    id_column: str | None = None,
+    ignore_columns: Sequence[str] = (),
+    encoding: str | None = None,
+    decimal: str | None = None,
+    keep_minus_one: bool = False,
     **changes: Any,
 ) -> Detector:
     """Reads the data, builds a model that suits it, and trains a detector, as `condi train` does.
 
     Args:
-        inliers: A file or folder of labelled images, feature vectors of shape (n, d), or texts.
-            docs/data.md lists the formats. When resuming, None means the run's own path.
-        outliers: One path or several, with unlabelled data of the same kind. Several are joined.
+        inliers: A file or folder of labelled images, feature vectors, rows of a table or texts,
+            or a data frame. docs/data.md lists the formats. When resuming, None means the run's
+            own path.
+        outliers: One of those or several, with unlabelled data of the same kind, which are joined.
             The methods "k-base" and "conditional-i-generative" need none. When resuming, the
             default is the run's own paths.
         out: The run's folder, where the checkpoint is written.
         preset: The paper's settings for "cifar-100", "imagenet" or "20ng".
         resume: Go on from the checkpoint in `out`, if there is one. The settings and the data must
             be those that the run started with, and need not be given again.
-        overwrite: Replace a run that is in `out` already.
+        overwrite: Replace a run that is in `out` already, once the new one has finished.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         workers: The number of processes that load batches. With 0, this process does.
         progress: Whether to show the progress of training on standard error.
+        label_column: The column of a table that holds the labels. By default "label".
+        text_column: The column that holds the text, which is then all that the model sees. By
+            default "text". A table without it is a table of features.
+        id_column: A column that is no feature, and that `condi score` copies to its output. For a
+            table of features, by default "id".
+        ignore_columns: Other columns that are no features.
+        encoding: That of the text files, such as "cp1252" or "utf-16". By default UTF-8.
+        decimal: "." or ",", for a table whose numbers do not show their decimal mark.
+        keep_minus_one: Whether the label -1 is a class. Otherwise its rows are outliers.
         **changes: Fields of Settings. They win over the preset, and that over the defaults.
 
     Returns:
@@ -74,18 +100,20 @@ def train_files(
         >>> detector.classes, detector.predict(x[:3]).shape
         (['cat', 'dog'], torch.Size([3]))
     """
-    run, stored_settings = Run(out), None
+    run = Run(out)
     run.check_can_start(resume, overwrite)
-    outliers = [outliers] if isinstance(outliers, str | os.PathLike) else outliers
-    if resume and run.checkpoint.exists():
-        stored = run.load()
-        if not stored["source"]:
-            raise InputError(f"{out}: was trained from Python; resume it with condi.train")
-        stored_settings, (old_inliers, *old_outliers) = (
-            stored["settings"],
-            stored["source"]["paths"],
-        )
-        inliers, outliers = inliers or old_inliers, outliers or old_outliers
+    is_one = isinstance(outliers, str | os.PathLike) or data.tables.is_frame(outliers)
+    outliers = [outliers] if is_one else list(outliers)
+    stored = run.load_to_resume() if resume else None
+    if stored and not stored["source"]:
+        raise InputError(f"{out}: was trained from Python; resume it with condi.train")
+    before, stored_settings = (stored["source"], stored["settings"]) if stored else (None, None)
+    del stored  # The loss's queues can be large.
+    if before:
+        old_inliers, *old_outliers = before["paths"]
+        inliers, outliers = old_inliers if inliers is None else inliers, outliers or old_outliers
+        if any(source is None for source in (inliers, *outliers)):
+            raise InputError(f"{out}: was started on a data frame; give that again to resume it")
     if inliers is None:
         raise InputError(
             f"{out}: has no checkpoint to resume; give the inliers"
@@ -95,13 +123,27 @@ def train_files(
     method = Settings(**(stored_settings or {}) | changes).method
     changes = (preset_values(preset, method) if preset else {}) | changes
 
-    paths = [inliers, *outliers]
-    inlier_samples, *outlier_samples = sets = [data.read(path) for path in paths]
-    settings = Settings(**(stored_settings or defaults_for(inlier_samples.kind, method)) | changes)
-    classes, preprocessing = (
-        inlier_samples.classes(),
-        PREPROCESSING_BY_KIND[inlier_samples.kind].fit(inlier_samples, settings),
+    schema = _schema_of(before).given(
+        label_column=label_column,
+        text_column=text_column,
+        id_column=id_column,
+        ignore_columns=ignore_columns,
+        encoding=encoding,
+        decimal=decimal,
     )
+    whole = data.read(inliers, schema=schema)
+    features = tuple(whole.items.names) if whole.kind == "table" else ()
+    schema = replace(schema, kind=whole.kind, features=features, required=())
+    splits = OUTLIER_LABEL not in before["classes"] if before else not keep_minus_one
+    inlier_samples, *labelled_outliers = _without_outliers(whole) if splits else [whole]
+    classes = before["classes"] if before else inlier_samples.classes()
+    sets = [whole, *(data.read(source, schema=schema) for source in outliers)]
+    outlier_samples = [*sets[1:], *labelled_outliers]
+    settings = Settings(**(stored_settings or defaults_for(whole.kind, method)) | changes)
+    if before:  # Another release may fit the same data in another way.
+        preprocessing = _preprocessing_of(before)
+    else:
+        preprocessing = PREPROCESSING_BY_KIND[whole.kind].fit(inlier_samples, settings)
     with torch.random.fork_rng([]):
         seed_torch(MODEL, settings.seed)
         model = preprocessing.model(settings.model, len(classes))
@@ -114,10 +156,14 @@ def train_files(
         }
     parts = [PreprocessedDataset(samples, preprocessing).cached() for samples in outlier_samples]
     source = {
-        "paths": [str(Path(path).absolute()) for path in paths],
-        "fingerprints": [data.fingerprint(samples) for samples in sets],
+        "paths": [
+            None if data.tables.is_frame(each) else str(Path(each).absolute())
+            for each in (inliers, *outliers)
+        ],
+        "fingerprints": [data.fingerprint(preprocessing.prepared(samples)) for samples in sets],
         "kind": inlier_samples.kind,
         "classes": classes,
+        "schema": asdict(schema),
         "preprocessing": asdict(preprocessing),  # type: ignore[call-overload]
     }
     detector = train(
@@ -134,7 +180,41 @@ def train_files(
         source=source,
         **transforms,
     )
-    detector.classes, detector.preprocessing = classes, preprocessing
+    return _reading_files(detector, source, preprocessing)
+
+
+def _without_outliers(samples: Samples) -> list[Samples]:
+    """The inliers, and then the rows with the label -1, unless that is plainly a class."""
+    others = set(samples.labels or ()) - {None}
+    if OUTLIER_LABEL not in others:
+        return [samples]
+    others.remove(OUTLIER_LABEL)
+    if len(others) < 2 or any(is_whole_number(x or "") and int(x or 0) < 0 for x in others):
+        warnings.warn(f"{samples.source}: the label -1 is taken for a class", stacklevel=1)
+        return [samples]
+    inliers, outliers = samples.split_off_outliers()
+    assert outliers
+    warnings.warn(
+        f"{samples.source}: its {len(outliers)} row(s) with the label -1 are taken for outliers; "
+        "pass --keep-minus-one if that is a class",
+        stacklevel=1,
+    )
+    return [inliers, outliers]
+
+
+def _schema_of(source: dict[str, Any] | None) -> Schema:
+    return Schema(**{"kind": source["kind"]} | source.get("schema", {})) if source else Schema()
+
+
+def _preprocessing_of(source: dict[str, Any]) -> Preprocessing:
+    return PREPROCESSING_BY_KIND[source["kind"]](**source["preprocessing"])
+
+
+def _reading_files(
+    detector: Detector, source: dict[str, Any], preprocessing: Preprocessing
+) -> Detector:
+    detector.classes, detector.preprocessing = source["classes"], preprocessing
+    detector.schema = _schema_of(source).for_later_files()
     return detector
 
 
@@ -172,9 +252,7 @@ def restore(
         if not state["detector"]:
             raise InputError(f"{run.folder}: has not finished; go on with condi train --resume")
         source, settings = state["source"], Settings(**state["settings"])
-        preprocessing = (
-            PREPROCESSING_BY_KIND[source["kind"]](**source["preprocessing"]) if source else None
-        )
+        preprocessing = _preprocessing_of(source) if source else None
         if model is None:
             if preprocessing is None:
                 raise InputError(f"{run.folder}: has a model of its own; pass one to condi.load")
@@ -183,6 +261,4 @@ def restore(
         model.load_state_dict(state["model"])
         detector = Detector(model.to(choose_device(device)).eval(), settings)
         detector.load_state_dict(state["detector"])
-        if preprocessing:
-            detector.classes, detector.preprocessing = source["classes"], preprocessing
-        return detector
+        return _reading_files(detector, source, preprocessing) if preprocessing else detector

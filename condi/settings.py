@@ -212,6 +212,7 @@ def _within(value: float, interval: str) -> bool:
 # For each kind of data, the defaults that differ from those of Settings.
 DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
     "features": {},
+    "table": {},
     "text": {"score": "outlier-distance", "epochs": 5, "learning_rate": 0.01},
     "images": {
         "score": "hood",

@@ -202,7 +202,7 @@ TRAIN, EVAL = "train --out new --epochs 1 --inliers", "eval run --outliers out.n
         (f"{EVAL} in.npz --report in.npz", "in.npz: the report's name must end in .html"),
         ("score . in.npz --out s.csv", ".: is not a run"),
         ("score run narrow.npz --out s.csv", "narrow.npz: has 2 features"),
-        ("score run in.npz --out in.npz", "in.npz: holds something other than scores"),
+        ("score run in.npz --out in.npz", "in.npz: is an input"),
         ("score run in.npz --out run", "run: cannot be written"),
     ],
 )
@@ -222,7 +222,7 @@ def test_a_mistake_gives_one_line_and_loses_nothing(folder, command, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"condi_format": 2}, "has format 2; upgrade"),
+        (lambda state: state | {"condi_format": 3}, "has format 3; upgrade"),
         (lambda state: state["model"], "was not written by condi"),
         (lambda state: state | {"detector": None}, "has not finished; go on with"),
         (lambda state: state | {"code": print}, "cannot be read as a checkpoint"),

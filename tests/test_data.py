@@ -66,8 +66,8 @@ def test_texts_are_known_by_their_lines(tmp_path):
         ("x.jsonl", b"", "holds no samples"),
         ("x.csv", b"text,label\n", "holds no samples"),
         ("x.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: cannot be read as one JSON object"),
-        ("x.jsonl", b'{"body": "a"}', 'line 1: needs an object with a string as its "text"'),
-        ("x.json", b'[{"text": "a"}]', "line 1: needs an object"),
+        ("x.jsonl", b'{"text": "a"}\n{"body": "a"}', "line 2: has no text in 'text'"),
+        ("x.json", b'[{"text": "a"},\n]', "is not valid JSON"),
         ("x.jsonl", b'{"text": "a", "label": [1]}', "must be one name or number"),
         ("x.jsonl", b'{"text": "a", "label": 1}\n{"text": "b"}', "line 2: has no label"),
         ("x.jsonl", b'{"text": "a", "label": 1}', "two classes or more, but has only '1'"),
@@ -75,19 +75,22 @@ def test_texts_are_known_by_their_lines(tmp_path):
         ("x.txt", b"a", "has no labels"),
         ("x.txt", "é".encode("latin1"), "is not UTF-8"),
         ("x.txt", "a".encode("utf-16"), "is not UTF-8"),
-        ("x.txt", "a".encode("utf-16-le"), "save it as UTF-8"),
+        ("x.txt", "a".encode("utf-16-le"), "with --encoding"),
         ("x.txt.gz", gzip.compress(b"a" * 99)[:-9], "cannot be read as text"),
-        ("x.csv", b"a,1\nb,2", 'line 1: needs a header with a column "text"'),
-        ("x.csv", b"text,label,Text\na,1,b", 'two columns "text"'),
+        ("x.csv", b"a,b\n1,2", "one of 'a', 'b' with --label-column"),
+        ("x.csv", b"text,label,Text\na,1,b", "two columns 'text'"),
         ("x.csv", b"label,text\n1,a, b", "line 2: has 3 fields where the header has 2"),
         ("x.csv", b'text,label\na,1\n"b,2\nc,3', "line 3: cannot be read as CSV"),
         ("x.csv", b"text,label\na,1\ntext,label", "line 3: repeats the header"),
         ("x.npz", b"PK\x03\x04", "cannot be read as a .npz file"),
         ("x.npy", b"", "cannot be read as a .npy file"),
-        ("x.xlsx", b"", "is of no known type"),
+        ("x.xls", b"", "is of no known type"),
+        ("x.xlsx", b"", "cannot be read as a .xlsx file"),
+        ("x.parquet", b"PAR1", "cannot be read as a .parquet file"),
+        ("x.pt", pickle.dumps(os.getcwd, 2), "cannot be read as a .pt file"),
         ("test_batch", pickle.dumps(os.getcwd), "asks for posix.getcwd"),
         ("test_batch.bin", bytes(100), "cannot be read as a CIFAR batch"),
-        ("x.npz", {"x": np.ones((2, 2))}, """needs either "images" or "features", but has ['x']"""),
+        ("x.npz", {"a": np.eye(2), "b": np.eye(2)}, "but has ['a', 'b']"),
         ("x.npz", {"features": np.ones(3)}, "must have shape (n, d), got (3,)"),
         ("x.npz", {"features": np.ones((0, 3))}, "holds no samples"),
         ("x.npz", {"features": np.array([["a"]])}, "must be real numbers"),
@@ -115,10 +118,10 @@ def test_labels_that_look_alike_are_pointed_out(other):
 
 
 def test_classes_are_in_order_and_unknown_ones_are_refused():
-    samples = data.Samples("x", "text", "abc", ["10", "-1", "9"])
-    assert samples.classes() == ["-1", "9", "10"]
-    assert samples.targets(["9", "10", "-1"]) == [1, 2, 0]
-    with pytest.raises(InputError, match="x, row 1: unknown label '-1'; the run has '9', '10'"):
+    samples = data.Samples("x", "text", "abc", ["10", "-2", "9"])
+    assert samples.classes() == ["-2", "9", "10"]
+    assert samples.targets(["9", "10", "-2"]) == [1, 2, 0]
+    with pytest.raises(InputError, match="x, row 1: unknown label '-2'; the run has '9', '10'"):
         samples.targets(["9", "10"])
 
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from condi.detection.detector import FALSE_ALARMS
-from condi.errors import InputError
+from condi.errors import InputError, is_out_of_memory
 from condi.pipeline import train_files
 from condi.settings import DEFAULTS_BY_KIND, PRESETS, SCORES, Settings, type_of
 from condi.training.trainer import choose_device
@@ -39,10 +39,14 @@ class _OneLineErrors(click.Group):
             )
             try:
                 return super().invoke(ctx)
-            except (MemoryError, torch.OutOfMemoryError) as error:
-                raise click.ClickException("out of memory; try smaller batches") from error
             except (InputError, FloatingPointError) as error:
                 raise click.ClickException(" ".join(str(error).splitlines())) from error
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise click.ClickException(
+                    "out of memory; try smaller batches or less data"
+                ) from error
 
 
 @click.group(cls=_OneLineErrors, context_settings={"max_content_width": 100})
@@ -78,6 +82,19 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that say how to read a table. A run remembers the names of its columns."""
+    for option in (
+        click.option("--decimal", type=click.Choice([".", ","]), help="If numbers do not show it."),
+        click.option("--encoding", help="Of text files, such as cp1252.  [default: utf-8]"),
+        click.option("--id-column", help="No feature, but copied to the scores.  [default: id]"),
+        click.option("--text-column", help="The model sees only this.  [default: text]"),
+        click.option("--label-column", help="The classes.  [default: label]"),
+    ):
+        command = option(command)
+    return command
+
+
 @contextmanager
 def _process_group(device: str | None) -> Iterator[str | None]:
     """Under torchrun, joins the process group for the block. It yields this process's device."""
@@ -100,7 +117,10 @@ def _process_group(device: str | None) -> Iterator[str | None]:
 @click.option("--out", type=PATH, required=True, help="The run's folder.")
 @click.option("--preset", type=click.Choice(PRESETS), help="The paper's settings. Flags win.")
 @click.option("--resume", is_flag=True, help="Go on from the run's checkpoint, if it has one.")
-@click.option("--overwrite", is_flag=True, help="Replace the run that is in the folder.")
+@click.option("--overwrite", is_flag=True, help="Replace the folder's run, once this one ends.")
+@_reading_options
+@click.option("--ignore-column", "ignore_columns", multiple=True, help="No feature. May repeat.")
+@click.option("--keep-minus-one", is_flag=True, help="The label -1 is a class, not an outlier.")
 @device_option
 @click.option("--workers", type=click.IntRange(0), default=0, help="Processes that load data.")
 @_settings_options
@@ -118,7 +138,7 @@ def train(
 @main.command("eval")
 @click.argument("runs", metavar="RUN...", type=PATH, nargs=-1, required=True)
 @click.option("--inliers", type=PATH, required=True, help="Test inliers. Labels give the accuracy.")
-@click.option("--outliers", type=PATH, multiple=True, required=True, help="A test set. May repeat.")
+@click.option("--outliers", type=PATH, multiple=True, help="A test set. May repeat.")
 @click.option(
     "--score",
     "scores",
@@ -127,6 +147,8 @@ def train(
     help="Besides the run's own and the paper's. By default all.",
 )
 @click.option("--report", "joint_report", type=PATH, help="Also write one report on all the runs.")
+@click.option("--overwrite", is_flag=True, help="Replace files that condi did not write.")
+@_reading_options
 @device_option
 def evaluate(runs: tuple[Path, ...], **options: Any) -> None:
     """Test runs, and write metrics.json and report.html in each. Several are compared."""
@@ -148,6 +170,7 @@ def evaluate(runs: tuple[Path, ...], **options: Any) -> None:
     help="The share of held-out inliers that the threshold flags.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace a file that does not hold scores.")
+@_reading_options
 @device_option
 def score(**options: Any) -> None:
     """Classify each input, and say whether it is an outlier."""

@@ -5,21 +5,26 @@ import io
 import json
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from condi import data, pipeline
+import click
+import torch
+
+from condi import data, outputs, pipeline
+from condi.data.preprocessing import TolerantDataset
 from condi.data.samples import is_whole_number
 from condi.detection import evaluation, metrics
+from condi.detection.detector import Classification
 from condi.errors import InputError
 from condi.reporting import report, tables
-from condi.runs import METRICS, REPORT, Run, atomic_write
-
-_COLUMNS = "input", "predicted_class", "ood_score", "is_ood"
+from condi.runs import METRICS, REPORT, Run
 
 
-def _write(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode("utf-8", "backslashreplace"))  # A file's name may be any bytes.
+class _SomeNotScored(click.ClickException):
+    exit_code = 3  # Any other error gives 1, and a wrong option 2.
 
 
 def evaluate(
@@ -28,28 +33,39 @@ def evaluate(
     outliers: Sequence[Path],
     scores: Sequence[str] = (),
     joint_report: Path | None = None,
+    overwrite: bool = False,
     device: str | None = None,
+    **columns: Any,
 ) -> None:
     """Tests each run, writes its metrics.json and report.html, and prints the tables."""
     if joint_report and joint_report.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{joint_report}: the report's name must end in .html")
     runs = [Run(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
-    inlier_samples, *outlier_samples = (
-        data.read(path, testing=True) for path in (inliers, *outliers)
-    )
+    inputs = [file for path in (inliers, *outliers) for file in data.files_of(path)]
+    inputs += [run.checkpoint for run in runs]
+    for run in runs:
+        outputs.check(run.folder / METRICS, outputs.METRICS, overwrite, inputs)
+        outputs.check(run.folder / REPORT, outputs.REPORT, overwrite, inputs)
+    if joint_report:
+        outputs.check(joint_report, outputs.REPORT, overwrite, inputs)
+
+    @cache  # Runs on the same columns read the files once.
+    def read(schema: data.Schema) -> list[data.Samples]:
+        rest = replace(schema, required=())
+        return [data.read(inliers, True, schema), *(data.read(x, True, rest) for x in outliers)]
+
     console, evaluations = tables.console(), []
     for run in runs:
-        state = run.load(mmap=True)
-        result = evaluation.evaluate(
-            pipeline.restore(state, run, device=device), inlier_samples, outlier_samples, scores
-        )
+        detector = pipeline.restore(state := run.load(mmap=True), run, device=device)
+        inlier_samples, *outlier_samples = read(detector.schema.given(**columns))
+        result = evaluation.evaluate(detector, inlier_samples, outlier_samples, scores)
         trained_on = f"{zlib.crc32(str(state['source']['fingerprints']).encode()):08x}"
         result.results |= {"run": str(run.folder), "data": trained_on, "history": state["history"]}
-        _write(run.folder / METRICS, json.dumps(result.results, indent=1) + "\n")
-        _write(run.folder / REPORT, report.render([result]))
+        outputs.write_text(run.folder / METRICS, json.dumps(result.results, indent=1) + "\n")
+        outputs.write_text(run.folder / REPORT, report.render([result]))
         evaluations.append(result)
     if joint_report:
-        _write(joint_report, report.render(evaluations))
+        outputs.write_text(joint_report, report.render(evaluations))
     results = [result.results for result in evaluations]
     for table in [tables.comparison(results)] if results[1:] else tables.of_run(results[0]):
         console.print(table.title, table.for_terminal())
@@ -67,10 +83,24 @@ def _escape_formula(name: object) -> str:
     return f"'{text}" if formula and not is_whole_number(text) else text
 
 
-def _holds_scores(path: Path) -> bool:
-    """Whether the file is empty or starts with the header of `score`, and so may be replaced."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.readline(100).strip() in ("", ",".join(_COLUMNS))
+def _as_csv(inputs: TolerantDataset, found: Classification) -> str:
+    """The columns for ids and for errors are there only if there are any."""
+    samples, faults = inputs.samples, inputs.faults
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(
+        [*outputs.SCORE_COLUMNS, *["id"] * bool(samples.ids), *["error"] * bool(faults)]
+    )
+    results = zip(
+        found.predicted_class, found.ood_score.tolist(), found.is_ood.tolist(), strict=True
+    )
+    for index, (name, value, flag) in enumerate(results):
+        verdict = [""] * 3 if index in faults else [_escape_formula(name), value, int(flag)]
+        more = [samples.ids[index]] if samples.ids else []
+        more += [faults.get(index, "")] * bool(faults)
+        writer.writerow(
+            [_escape_formula(samples.location(index)), *verdict, *map(_escape_formula, more)]
+        )
+    return text.getvalue()
 
 
 def score(
@@ -81,28 +111,29 @@ def score(
     false_alarms: float,
     overwrite: bool,
     device: str | None,
+    **columns: Any,
 ) -> None:
     """Classifies the inputs at `path` with the run in `folder`, and writes a CSV file to `out`."""
-    if out.is_file() and not (overwrite or _holds_scores(out)):
-        raise InputError(
-            f"{out}: holds something other than scores; pass --overwrite to replace it"
-        )
-    detector, samples = pipeline.load(folder, device=device), data.read(path, testing=True)
-    classes, scores, flags = detector.classify(samples, name, false_alarms)
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(_COLUMNS)
-    for index, (value, flag) in enumerate(zip(scores.tolist(), flags.tolist(), strict=True)):
-        writer.writerow(
-            [
-                _escape_formula(samples.location(index)),
-                _escape_formula(classes[index]),
-                value,
-                int(flag),
-            ]
-        )
-    _write(out, text.getvalue())
-    tables.console().print(
-        f"Flagged {int(flags.sum())} of {len(flags)}: those whose {name or detector.score} score "
-        f"is above {detector.threshold(name, false_alarms):.6g}. Wrote {out}",
-        soft_wrap=True,
+    outputs.check(out, outputs.SCORES, overwrite, [*data.files_of(path), Run(folder).checkpoint])
+    detector = pipeline.load(folder, device=device)
+    assert detector.preprocessing
+    threshold = detector.threshold(name, false_alarms)
+    samples = data.read(path, True, detector.schema.given(**columns), keep_faults=True)
+    inputs, count = TolerantDataset(samples, detector.preprocessing), len(samples)
+    faults = inputs.faults
+    if len(faults) < count:
+        found = detector.classify(inputs, name, false_alarms)
+    else:
+        found = Classification([""] * count, torch.zeros(count), torch.zeros(count))
+    outputs.write_text(out, _as_csv(inputs, found))
+    flagged = int(found.is_ood.sum() - found.is_ood[list(faults)].sum())
+    click.echo(
+        f"Flagged {flagged} of {count - len(faults)}: those whose {name or detector.score} score "
+        f"is above {threshold:.6g}. Wrote {out}",
+        err=outputs.is_stream(out),
     )
+    if faults:
+        raise _SomeNotScored(
+            f"{len(faults)} of {count} could not be scored, and the column 'error' says why. "
+            f"{samples.describe_location(min(faults))}: {faults[min(faults)]}"
+        )

@@ -5,7 +5,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from torch.utils.data import Dataset
 from condi import models
 from condi.data import Samples, arrays, images
 from condi.data.datasets import hold_out
+from condi.data.tables import encoding
 from condi.errors import InputError
 from condi.settings import Settings
 
@@ -53,10 +54,14 @@ class Preprocessing(ABC):
 
     def samples(self, inputs: Any) -> Samples:
         """Wraps inputs that are in memory, as a reader does those in a file."""
-        if isinstance(inputs, Tensor):
-            inputs = inputs.detach().cpu()
-            inputs = inputs.float() if inputs.dtype == torch.bfloat16 else inputs
-        return arrays.from_array("the input", self.kind, np.asarray(inputs))
+        return arrays.from_array("the input", self.kind, arrays.to_numpy(inputs))
+
+    def prepared(self, samples: Samples) -> Samples:
+        """The samples with the items that calling this takes. It refuses those of another kind."""
+        if (samples.kind, self.kind) == ("table", "features"):
+            samples = encoding.as_numbers(samples)
+        self.check(samples)
+        return samples
 
     def check(self, samples: Samples) -> None:
         """Raises an InputError if the samples are not of the same kind and shape as the inliers."""
@@ -194,8 +199,44 @@ def _tokenize(text: str, tokens: str) -> list[str]:
     return _TOKEN_PATTERNS[tokens].findall(unicodedata.normalize("NFKC", text).lower())
 
 
+@dataclass
+class Tabular(Preprocessing):
+    """Turns a table's columns into a feature vector, which then goes the way of any other."""
+
+    rules: list[dict[str, Any]]  # One for each column. tables/encoding.py explains them.
+    scaling: dict[str, Any]  # The fields of Features.
+    kind = "table"
+
+    @classmethod
+    def fit(cls, inliers: Samples, settings: Settings) -> "Tabular":
+        rules = encoding.fit(inliers)
+        features = Features.fit(encoding.encode(inliers, rules).without_faults(), settings)
+        return cls(rules, asdict(features))
+
+    @cached_property
+    def _features(self) -> Features:
+        return Features(**self.scaling)
+
+    def __call__(self, item: Any) -> Tensor:
+        return self._features(item)
+
+    def model(self, name: str | None, num_classes: int) -> models.Classifier:
+        return self._features.model(name, num_classes)
+
+    def samples(self, inputs: Any) -> Samples:
+        return self._features.samples(inputs)
+
+    def prepared(self, samples: Samples) -> Samples:
+        if samples.kind == "table":
+            return encoding.encode(samples, self.rules)
+        # An array has no names, so it can stand only for a table of nothing but numbers.
+        if samples.kind == "features" and all(map(encoding.is_plain, self.rules)):
+            return self._features.prepared(samples)
+        raise InputError(f"{samples.source}: holds {samples.kind}, but the inliers are a table")
+
+
 PREPROCESSING_BY_KIND: dict[str, type[Preprocessing]] = {
-    kind.kind: kind for kind in (Features, Images, Text)
+    kind.kind: kind for kind in (Features, Tabular, Images, Text)
 }
 
 
@@ -205,10 +246,15 @@ class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
     def __init__(
         self, samples: Samples, preprocessing: Preprocessing, classes: Sequence[str] | None = None
     ) -> None:
-        preprocessing.check(samples)
-        self.samples, self._preprocessing = samples, preprocessing
+        self.samples, self._preprocessing = preprocessing.prepared(samples), preprocessing
         self.targets = [-1] * len(samples) if classes is None else samples.targets(classes)
         self._cache: list[Tensor] | None = None
+        for index, cause in sorted(self.samples.faults.items()):
+            self.refuse(index, cause)
+
+    def refuse(self, index: int, cause: str) -> None:
+        """Is told of an item that cannot be used."""
+        raise InputError(f"{self.samples.describe_location(index)}: {cause}")
 
     def cached(self) -> "PreprocessedDataset":
         """Preprocesses all images or texts now if they fit in 1 GiB, and returns the data set.
@@ -225,3 +271,27 @@ class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         x = self._cache[index] if self._cache else self._preprocessing(self.samples.items[index])
         return x, self.targets[index]
+
+
+class TolerantDataset(PreprocessedDataset):
+    """Notes the items that cannot be used in `faults`, and gives a usable one in their place."""
+
+    def __init__(self, samples: Samples, preprocessing: Preprocessing) -> None:
+        self.faults: dict[int, str] = {}
+        super().__init__(samples, preprocessing)
+        usable = (x for x in map(self._usable, range(len(self))) if x is not None)
+        self._stand_in = next(usable, None)
+
+    def refuse(self, index: int, cause: str) -> None:
+        self.faults.setdefault(index, cause)
+
+    def _usable(self, index: int) -> Tensor | None:
+        try:
+            return None if index in self.faults else super().__getitem__(index)[0]
+        except InputError as error:
+            self.refuse(index, str(error).removeprefix(f"{self.samples.items[index]}: "))
+            return None
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        x = self._usable(index)
+        return self._stand_in if x is None else x, -1

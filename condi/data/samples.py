@@ -3,10 +3,14 @@
 import unicodedata
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from condi.errors import InputError
+
+OUTLIER_LABEL = "-1"
 
 
 @dataclass(frozen=True)
@@ -14,11 +18,18 @@ class Samples:
     """The raw items of one file or folder, with their labels and where each came from."""
 
     source: str  # The file or folder, for messages.
-    kind: str  # "features", "images" or "text"
-    items: Any  # A sequence of vectors, of pixel arrays, images or their paths, or of strings.
+    kind: str  # "features", "table", "images" or "text"
+    # A sequence of vectors, of pixel arrays, images or their paths, or of strings. Or a Table.
+    items: Any
     labels: Sequence[str | None] | None = None
     # Each item's line number or file name. None means that they are rows 0, 1, ... of an array.
     locations: Sequence[int | str] | None = None
+    unit: str = "row"  # What a location counts, if it is a number.
+    ids: Sequence[str] | None = None
+    faults: dict[int, str] = field(
+        default_factory=dict
+    )  # Why an item cannot be used, by its index.
+    header: Sequence[str] = ()  # The names of all of a table's columns, for messages.
 
     def __post_init__(self) -> None:
         if not len(self):
@@ -34,8 +45,38 @@ class Samples:
     def describe_location(self, index: int) -> str:
         """The item's source and location for an error message, such as "a.csv, line 3"."""
         location = self.location(index)
-        unit = "" if isinstance(location, str) else "row " if self.locations is None else "line "
+        unit = "" if isinstance(location, str) else f"{self.unit} "
         return f"{self.source}, {unit}{location}"
+
+    def without_faults(self) -> "Samples":
+        """Returns itself, or raises an InputError for the first item that cannot be used."""
+        if self.faults:
+            index = min(self.faults)
+            raise InputError(f"{self.describe_location(index)}: {self.faults[index]}")
+        return self
+
+    def split_off_outliers(self) -> tuple["Samples", "Samples | None"]:
+        """Returns the rows with other labels than -1, and those with that, if there are any."""
+        is_outlier = np.array([label == OUTLIER_LABEL for label in self.labels or ()])
+        if not is_outlier.any():
+            return self, None
+        outliers = self._take(np.flatnonzero(is_outlier).tolist())
+        outliers = replace(outliers, source=f"{self.source} (label -1)", labels=None)
+        return self._take(np.flatnonzero(~is_outlier).tolist()), outliers
+
+    def _take(self, rows: list[int]) -> "Samples":
+        def of(items: Any) -> Any:
+            if isinstance(items, np.ndarray):
+                return items[rows]
+            return items.take(rows) if hasattr(items, "take") else [items[row] for row in rows]
+
+        return replace(
+            self.without_faults(),
+            items=of(self.items),
+            labels=self.labels and of(self.labels),
+            locations=[self.location(row) for row in rows],
+            ids=self.ids and of(self.ids),
+        )
 
     def classes(self) -> list[str]:
         """The distinct labels, sorted by value if all are whole numbers and otherwise as text.
@@ -58,22 +99,31 @@ class Samples:
         return sorted(names, key=int) if all(map(is_whole_number, names)) else names
 
     def targets(self, classes: Sequence[str]) -> list[int]:
-        """The index in `classes` of each item's label."""
-        indices, labels = {name: i for i, name in enumerate(classes)}, self._complete_labels()
+        """The index in `classes` of each item's label. -1 stays so, unless it is a class."""
+        indices = {OUTLIER_LABEL: -1} | {name: i for i, name in enumerate(classes)}
+        labels = self._complete_labels()
         for index, label in enumerate(labels):
             if label not in indices:
-                known = ", ".join(map(repr, classes[:5])) + ", ..." * (len(classes) > 5)
                 raise InputError(
-                    f"{self.describe_location(index)}: unknown label {label!r}; the run has {known}"
+                    f"{self.describe_location(index)}: unknown label {label!r}; the run has "
+                    f"{listed(classes)}"
                 )
         return [indices[label] for label in labels]
 
     def _complete_labels(self) -> list[str]:
         if self.labels is None:
-            raise InputError(f"{self.source}: has no labels, which inliers need")
+            advice = f"; name one of {listed(self.header)} with --label-column" * len(
+                self.header[1:2]
+            )
+            raise InputError(f"{self.source}: has no labels, which inliers need{advice}")
         if None in self.labels:
             raise InputError(f"{self.describe_location(self.labels.index(None))}: has no label")
         return [label for label in self.labels if label is not None]
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
 
 
 def is_whole_number(text: str) -> bool:

@@ -21,6 +21,7 @@ from condi.models import Classifier
 from condi.settings import SCORES, Settings
 
 _BATCH_SIZE = 256
+_NOT_FINITE = "gives a score that is not finite"
 FALSE_ALARMS = 0.05
 
 
@@ -78,8 +79,8 @@ class Detector:
 
     Inputs may be a tensor of shape (n, ...), a Dataset, a DataLoader or an iterator of batches. A
     detector for data that condi read from files also preprocesses as in training. It takes a
-    `pathlib.Path`, an array or tensor of raw data, or a list of strings or of PIL images, and
-    assumes that a Dataset or a DataLoader is preprocessed already.
+    `pathlib.Path`, a data frame, an array or tensor of raw data, or a list of strings or of PIL
+    images, and assumes that a Dataset or a DataLoader is preprocessed already.
 
     Args:
         model: The trained classifier. It is used on the device that it is on.
@@ -102,6 +103,7 @@ class Detector:
         self.model, self.settings = model, settings
         self.classes = [str(number) for number in range(model.head.out_features)]
         self.preprocessing: Preprocessing | None = None
+        self.schema = data.Schema()  # How it reads a table.
         self.statistics: Statistics | None = None
         self.held_out: dict[str, Tensor] = {}  # The held-out inliers' scores, by name.
 
@@ -292,14 +294,12 @@ class Detector:
             raise InputError("there are no inputs to score")
         predicted, z, *columns = map(torch.cat, zip(*parts, strict=True))
         # A NaN is above no threshold, and would pass for an inlier.
-        if not (finite := torch.stack(columns).isfinite().all(0)).all():
-            row = int(finite.byte().argmin())
-            where = (
-                inputs.samples.describe_location(row)
-                if isinstance(inputs, PreprocessedDataset)
-                else f"row {row}"
-            )
-            raise InputError(f"{where}: gives a score that is not finite")
+        for row in (
+            torch.stack(columns).isfinite().all(0).logical_not().nonzero().flatten().tolist()
+        ):
+            if not isinstance(inputs, PreprocessedDataset):
+                raise InputError(f"row {row}: {_NOT_FINITE}")
+            inputs.refuse(row, _NOT_FINITE)
         return ScoredInputs(
             predicted, dict(zip(found, columns, strict=True)), z if features else None
         )
@@ -353,8 +353,8 @@ class Detector:
         """
         if self.preprocessing is None or isinstance(inputs, torch.utils.data.Dataset | DataLoader):
             return inputs
-        if isinstance(inputs, os.PathLike):
-            inputs = data.read(inputs, testing=not fitting)
+        if isinstance(inputs, os.PathLike) or data.tables.is_frame(inputs):
+            inputs = data.read(inputs, not fitting, self.schema)
         samples = inputs if isinstance(inputs, data.Samples) else self.preprocessing.samples(inputs)
         return PreprocessedDataset(samples, self.preprocessing, self.classes if labelled else None)
 

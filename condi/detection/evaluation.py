@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from condi.data import Samples
+from condi.data.samples import OUTLIER_LABEL
 from condi.detection import metrics
 from condi.detection.detector import Detector, ScoredInputs
+from condi.errors import InputError
 from condi.settings import METHODS
 from hsic_kernels import Gaussian, Kernel, Linear, conditional_hsic
 
@@ -72,9 +74,14 @@ def evaluate(
     """
     default_score, paper_score = detector.score, METHODS[detector.settings.method].paper_score
     names = list(dict.fromkeys([default_score, paper_score, *(scores or detector.scores)]))
-    if detector.preprocessing:
+    if OUTLIER_LABEL not in detector.classes:
+        inliers, labelled_outliers = inliers.split_off_outliers()
+        outliers = [*outliers, *filter(None, [labelled_outliers])]
+    if not outliers:
+        raise InputError("give --outliers, or label some of the test rows -1")
+    if detector.preprocessing:  # Before any time is spent.
         for samples in inliers, *outliers:
-            detector.preprocessing.check(samples)
+            detector.preprocessing.prepared(samples).without_faults()
     targets = torch.tensor(inliers.targets(detector.classes)) if inliers.labels else None
     scored_inliers = detector.run(inliers, names, features=True)
     accuracy = (

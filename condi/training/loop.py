@@ -57,7 +57,7 @@ def train(
         out: A folder for the checkpoint. By default nothing is written.
         resume: Go on from the checkpoint in `out`, if there is one. The result is that of an
             unbroken run if the data draws random numbers only from torch's generator.
-        overwrite: Replace a run that is in `out` already.
+        overwrite: Replace a run that is in `out` already, once the new one has finished.
         augment: Maps a batch of training inputs, (n, ...), to an augmented one. It is applied to
             inliers and outliers alike.
         distort: Maps a batch of inliers to outliers of the same shape. Only
@@ -116,7 +116,7 @@ def train(
         trainer = Trainer(model, settings, batches.steps_per_epoch, device)
         if run and stored:
             _check_resumable(run, stored, state)
-            with reading(run.checkpoint, "a checkpoint of this model"):
+            with reading(run.in_training, "a checkpoint of this model"):
                 trainer.load_state_dict(state := stored | {"source": source})
 
         def save() -> None:
@@ -127,6 +127,8 @@ def train(
         detector = Detector(model, settings)
         if state["detector"]:
             detector.load_state_dict(state["detector"])
+            if run and is_main:
+                run.finish()
             return detector
         bar = stack.enter_context(
             ProgressBar(settings.method, state["step"], len(batches), progress and is_main)
@@ -138,7 +140,7 @@ def train(
                 saved = state["step"]
         except FloatingPointError as error:
             kept = (
-                f" {run.checkpoint} is kept, from step {saved}."
+                f" {run.in_training} is kept, from step {saved}."
                 if run and saved is not None
                 else ""
             )
@@ -154,6 +156,8 @@ def train(
             _subsample(training, _MAX_INLIERS), fit_outliers, held_out
         ).state_dict()
         save()
+        if run and is_main:
+            run.finish()
     return detector
 
 
