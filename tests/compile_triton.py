@@ -9,12 +9,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from types import SimpleNamespace
 
 import click
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
 from hsic_kernels import Gaussian, GramBank, Linear, cka, conditional_hsic, gram, hsic
 from hsic_kernels.backends import BACKENDS
@@ -63,6 +65,33 @@ class CompileOnly(TritonBackend):
         if not self.only or kernel.__name__ in self.only:
             compiled = RUN(kernel, programs, tiling, *arguments, warmup=True)
             self.compiled[compiled.hash] = compiled, tiling
+
+
+class Parsed(Exception):
+    pass
+
+
+def parse_only():
+    """Takes each kernel through Triton's front end alone. That takes seconds, and is where releases
+    differ most in what they accept."""
+
+    def stop(*_):
+        raise Parsed
+
+    def parse(kernel, *arguments, warmup):
+        with suppress(Parsed):
+            RUN(kernel, *arguments, warmup=True)
+            raise AssertionError(f"{kernel.__name__} came from a cache")
+        names.add(kernel.__name__)
+        return kernel
+
+    names = set()
+    CompileOnly(90)
+    CUDABackend.add_stages = lambda self, stages, *_: stages.update(ttir=stop)
+    launch.run, launch.COMPILED = parse, {}
+    with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+        every_launch(100, [torch.float32] * 2, True)
+    print(f"Triton {triton.__version__} takes the source of {len(names)} kernels.")
 
 
 def every_launch(n, types, every_kernel, members=2, d=40):
@@ -133,7 +162,12 @@ def check(architecture, types, only):
 @click.command(help=__doc__)
 @click.option("--architecture", "architectures", type=int, multiple=True, default=tuple(TABLE))
 @click.option("--types", multiple=True, help="Of x and y, as float16 or float32,int64.")
-def main(architectures, types):
+@click.option(
+    "--parse", is_flag=True, help="Only see that this release of Triton takes the source."
+)
+def main(architectures, types, parse):
+    if parse:
+        return parse_only()
     # The other kernels' settings are the same for both types.
     plans = [(names, None) for names in types] or [("float32", None), ("bfloat16", MULTIPLYING)]
     results = [

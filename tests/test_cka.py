@@ -184,3 +184,10 @@ def test_compile(kernel):
 
 def test_an_empty_batch():
     assert cka(randn(0, 5, 2), randn(5, 3)).shape == (0,)
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_entries_that_overflow_float32_without_a_gradient(backend, unbiased):
+    x, noise = randn(2, 24, 5)
+    inputs, options = (1e20 * x, x + noise), {"kernel": Linear(), "unbiased": unbiased}
+    assert_matches_reference("cka", inputs, backend, [False, False], **options)

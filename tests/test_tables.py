@@ -172,7 +172,7 @@ def test_one_column_of_text():
 @pytest.mark.parametrize("name", ["cp1252", "utf-16", "utf-16-le"])
 def test_other_encodings(name):
     content = "Review,Stars\r\ncafé,1\r\n".encode(name)
-    with pytest.raises(InputError, match="is not UTF-8 text; name its encoding with --encoding"):
+    with pytest.raises(InputError, match=r"is not UTF-8 text.*; name its encoding with --encoding"):
         written("x.csv", content)
     samples = written("x.csv", content, encoding=name, text_column="review", label_column="stars")
     assert (samples.items, samples.labels) == (["café"], ["1"])

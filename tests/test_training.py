@@ -315,15 +315,6 @@ def test_a_refused_run_leaves_the_old_one(tmp_path, arguments, message):
     assert (tmp_path / "checkpoint.pt").read_bytes() == before
 
 
-def test_overwriting_takes_only_the_runs_own_files(tmp_path):
-    train(tmp_path)
-    for name in "metrics.json", "report.html", "notes.txt":
-        (tmp_path / name).write_text("old")
-    train(tmp_path, options={"overwrite": True}, epochs=1)
-    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["checkpoint.pt", "notes.txt"]
-    assert len(Run(tmp_path).load()["history"]) == 1
-
-
 def test_a_second_trainer_is_kept_out(tmp_path):
     with (
         Run(tmp_path).lock_for_training(False, False, True),

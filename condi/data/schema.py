@@ -62,4 +62,4 @@ class Schema:
 
 def folded(name: str) -> str:
     """A column's name or a category, less what people vary without meaning to."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return unicodedata.normalize("NFKC", name).strip().casefold()

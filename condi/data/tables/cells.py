@@ -107,7 +107,9 @@ class Table:
     def categories(self, place: int) -> tuple[list[str], Array]:
         """Returns the distinct names, with "" for what is missing, and each row's place in them."""
         encoded = pc.dictionary_encode(self._text(place))
-        names = [folded(label_name(cell) or "") for cell in encoded.dictionary.to_pylist()]
+        names = [
+            folded(label_name(cell) or "").rstrip(".") for cell in encoded.dictionary.to_pylist()
+        ]
         return ["" if name in MISSING else name for name in names], np.asarray(encoded.indices)
 
     def numbers(self, place: int) -> Numbers:

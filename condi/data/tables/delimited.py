@@ -38,14 +38,14 @@ def read_text(path: Path, schema: Schema) -> str:
     except UnicodeError:
         raise _other_encoding(path, schema) from None
     if "\0" in (text := "".join(parts)):
-        raise _other_encoding(path, schema)
+        raise _other_encoding(path, schema, ", as it has NUL characters")
     return text.removeprefix("\ufeff")
 
 
-def _other_encoding(path: Path, schema: Schema) -> InputError:
+def _other_encoding(path: Path, schema: Schema, why: str = "") -> InputError:
     return InputError(
-        f"{path}: is not {schema.encoding or 'UTF-8'} text; name its encoding with --encoding, "
-        "such as cp1252 or utf-16"
+        f"{path}: is not {schema.encoding or 'UTF-8'} text{why}; name its encoding with "
+        "--encoding, such as cp1252 or utf-16"
     )
 
 
@@ -151,4 +151,4 @@ def read_txt(path: Path, schema: Schema) -> Sheet:
         return _table(lines, "\t", path, schema)
     numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
     block = Block(numbers, [[lines[number - 1].strip() for number in numbers]], {})
-    return Sheet(str(path), "line", [schema.text_column or "text"], [block])
+    return Sheet(str(path), "line", [schema.text_column or "text"], [block], is_text=True)

@@ -57,7 +57,7 @@ def samples_of(sheet: Sheet, schema: Schema) -> Samples:
     for name in schema.required:
         header.require(name)
     label, text = header.find(schema.label_column, "label"), None
-    if schema.kind in (None, "text", "images"):
+    if sheet.is_text or schema.kind not in ("table", "features"):
         text = header.find(schema.text_column, "text")
     if schema.kind == "text" and text is None:
         header.require(schema.text_column or "text", "; name one with --text-column")

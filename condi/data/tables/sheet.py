@@ -29,6 +29,7 @@ class Sheet(NamedTuple):
     names: Sequence[str]
     blocks: Iterable[Block]
     delimiter: str | None = None
+    is_text: bool = False  # Whether it can be nothing else.
 
 
 def is_filled(cell: Any) -> bool:

@@ -169,7 +169,7 @@ def through_sigma(to: Recording, context: Context, targets: Sequence[Target]) ->
         shares = min(divide_up(x.d, tiling.chunk), divide_up(4 * context.settings.programs, strips))
         job = ties.Job(
             side.sample.input(),
-            Argument(SLOTS + side.number, torch.int32) if n > MOST_ROWS else None,
+            Argument(SLOTS + side.number, torch.int32) if n > MOST_ROWS else unused(torch.int32),
             *(median.ties, median.tie_counts, median.sigmas, to_sigmas, rows),
             *(low or unused(torch.float32), *hide(bool(low), shares)),
         )

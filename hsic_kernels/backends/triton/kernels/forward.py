@@ -284,8 +284,9 @@ def collect(
             if tiles.is_last(flags_at + output * _FLAGS + _COLLECTED, strips):
                 offsets_at += output * stride * 2
                 terms_at += output * 3
-                # Offsets must centre the very tiles that the backward pass will compute.
-                kept = (turn == 0) & ((S.halves > 0) | (tl.load(needs_float64_at) != 0))
+                # Offsets must centre the very tiles of the backward pass, or of the second turn.
+                is_read = (S.halves > 0) | (turns > 1) | (tl.load(needs_float64_at) != 0)
+                kept = is_read & (turn == 0)
                 cross = finish(
                     totals_at, terms_at, offsets_at, kept, n, diagonal, row, total, scale, S
                 )

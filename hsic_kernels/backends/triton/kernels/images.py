@@ -127,7 +127,8 @@ def store(
         up, unit = half_range(tl.max(tl.abs(far), AXIS))
         tl.store(line_at(image, tile, UNITS) + rows, unit)
         far *= tl.expand_dims(up, AXIS)
-        (high_at, low_at), high = halves_at(image), far.to(tl.float16)
+        high_at, low_at = halves_at(image)
+        high = far.to(tl.float16)
         tl.store(high_at + places, high)
         if S.halves == 2:
             tl.store(low_at + places, (far - high.to(tl.float32)).to(tl.float16))

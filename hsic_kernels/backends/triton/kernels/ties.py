@@ -77,7 +77,7 @@ class Job(NamedTuple):
     """One input's gradient, which lacks only this part. Its integers have been through `hide`."""
 
     sample: Input  # The rows that the rule looked at.
-    slots_at: Any  # (members, n): each row's place among them. None if they are all the rows.
+    slots_at: Any  # (members, n): each row's place among them, unless they are all the rows.
     words_at: Any
     tie_counts_at: Any
     sigmas_at: Any
@@ -103,10 +103,8 @@ def add_through_sigma(
     shares, strips, across = count(job.shares), tl.cdiv(n, S.rows), side // _WORD
     share, member = task % shares, (task // shares // strips).to(tl.int64)
     rows = task // shares % strips * S.rows + tl.arange(0, S.rows)
-    if job.slots_at is None:
-        slots = tl.where(rows < n, rows, -1)
-    else:
-        slots = tl.load(job.slots_at + member * n + rows, rows < n, other=-1)
+    own_places = tl.where(rows < n, rows, -1)
+    slots = tl.load(job.slots_at + member * n + rows, (rows < n) & (n > sampled), own_places)
     words_at = (job.words_at + (member * side + slots) * across)[:, None]
     cols = tl.arange(0, S.cols)[None, :]
 

@@ -217,7 +217,10 @@ def weigh(
     end, step = own_tasks(tasks, S)
     if (tl.load(needs_float64_at) != 0) == (S.halves == 0):
         for ahead in tl.range(0, end, step, disable_licm=True):
-            job, task = job_for(first, second, first_tasks, tl.program_id(0) + ahead)
+            job, task = first, tl.program_id(0) + ahead
+            # A single job may hold a None, and Triton 3.6 cannot return that from a function.
+            if second is not None:
+                job, task = job_for(first, second, first_tasks, task)
             each, shares = (
                 tile_count(block_top, height, block_left, width, S.rows),
                 count(job.shares),
