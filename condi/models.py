@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from condi.errors import InputError, import_torchvision
 
+USUAL_LIMIT = 4  # Standardised features of the training inliers are within this, unless wild.
+
 
 class Classifier(nn.Module):
     """An encoder followed by a linear head. Calling it returns (logits, features).
@@ -97,6 +99,35 @@ class Standardise(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) / self.spread).float()
+
+
+class StandardiseAndTame(Standardise):
+    """Standardises rows (n, d), and keeps wild values, far beyond the rest, from harming training.
+
+    In training, a wild row is drawn in to a few times a usual row's length, or it would swamp the
+    gradients. In scoring it stays far out, and so is flagged, unless the inliers are `often_wild`.
+    `codes`, (2, d), are wild values that are common among the inliers, and count as usual ones.
+    """
+
+    codes: Tensor
+
+    def __init__(self, mean: Tensor, spread: Tensor, codes: Tensor, often_wild: bool) -> None:
+        super().__init__(mean, spread)
+        self.register_buffer("codes", codes.clone())
+        self.often_wild = often_wild
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.mean.dtype)
+        z = ((x - self.mean) / self.spread).clamp(-1e12, 1e12)  # So that the scores stay finite.
+        usual = z.clamp(-USUAL_LIMIT, USUAL_LIMIT)
+        # The tolerance finds a code that has been rounded to float32.
+        is_code = torch.isclose(x[..., None, :], self.codes, rtol=1e-7, atol=0).any(-2)
+        excess = (z - usual).masked_fill(is_code, 0)
+        if self.training or self.often_wild:
+            # A usual row's length is about √d. Beyond twice that, the excess grows as log log.
+            length = (excess.norm(dim=-1, keepdim=True) / (2 * x.shape[-1] ** 0.5)).clamp(min=1)
+            excess = excess * (1 + length.log().log1p()) / length
+        return (usual + excess).float()
 
 
 def mlp(input_dim: int, feature_dim: int, num_classes: int) -> Classifier:

@@ -1,7 +1,5 @@
 """Turns samples into tensors, by rules that are fitted on the inliers and applied to all data."""
 
-import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
@@ -16,19 +14,13 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from condi import models
-from condi.data import Samples, arrays, images
+from condi.data import Samples, arrays, images, scaling, tokens
 from condi.data.datasets import hold_out
 from condi.data.tables import encoding
 from condi.errors import InputError
 from condi.settings import Settings
 
 _MAX_CACHED_BYTES = 1 << 30
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese go character by character.
-_TOKEN_PATTERNS = {
-    "words": re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"),
-    "spaces": re.compile(r"\S+"),
-    "letters": re.compile(r"[a-z]{3,}"),
-}
 
 
 class Preprocessing(ABC):
@@ -81,29 +73,27 @@ class Features(Preprocessing):
 
     mean: Tensor
     spread: Tensor
+    codes: Tensor | None = None  # None in runs of format 1, which leave wild values as they are.
+    often_wild: bool = False
     kind = "features"
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Features":
-        def chunks() -> Any:
-            return (chunk.astype(np.float64) for chunk in arrays.chunks(inliers.items))
-
-        # Summing differences from the first row makes the mean of a constant column exact.
-        origin = inliers.items[0].astype(np.float64)
-        mean = origin + sum((chunk - origin).sum(0) for chunk in chunks()) / len(inliers)
-        deviation = np.sqrt(sum(((chunk - mean) ** 2).sum(0) for chunk in chunks()) / len(inliers))
-        # A column that is nearly always the same has a tiny standard deviation, and dividing by
-        # that would blow up its rare values. So the largest deviation sets a lower limit.
-        max_deviation = np.max([abs(chunk - mean).max(0) for chunk in chunks()], 0)
-        spread = np.where(max_deviation > 0, np.maximum(deviation, max_deviation / 4), 1)
-        return cls(torch.from_numpy(mean), torch.from_numpy(spread))
+        held_out = _hold_out(inliers, settings)[1] if inliers.labels else []
+        *found, often_wild = scaling.fit(inliers.items, held_out)
+        mean, spread, codes = map(torch.from_numpy, found)
+        return cls(mean, spread, codes, often_wild)
 
     def __call__(self, item: Any) -> Tensor:
         return torch.from_numpy(np.array(item, np.float64))
 
     def model(self, name: str | None, num_classes: int) -> models.Classifier:
         model = models.build(name or "mlp", self.kind, len(self.mean), num_classes)
-        model.embed = models.Standardise(self.mean, self.spread)
+        model.embed = (
+            models.Standardise(self.mean, self.spread)
+            if self.codes is None
+            else models.StandardiseAndTame(self.mean, self.spread, self.codes, self.often_wild)
+        )
         return model
 
     def check(self, samples: Samples) -> None:
@@ -121,19 +111,22 @@ class Images(Preprocessing):
     size: int
     mean: Tensor
     spread: Tensor
+    any_depth: bool = False  # False in runs of format 1. See `images.decode`.
+    usual: tuple[float, float] | None = None  # The inliers' range, if they have over 8 bits.
     kind = "images"
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Images":
         rows = range(0, len(inliers), len(inliers) // 1000 + 1)
-        sides = (min(images.decode(inliers.items[i]).size) for i in rows[::5])
+        sides = (images.short_side(inliers.items[i]) for i in rows[::5])
         size = settings.image_size or int(np.clip(np.median(list(sides)), 8, 64))
-        pixels = torch.stack([_resize_and_crop(inliers.items[i], size) for i in rows]) / 255
+        usual = images.usual_range(inliers.items[i] for i in rows)
+        pixels = torch.stack([_square(inliers.items[i], size, usual, True) for i in rows]) / 255
         spread, mean = torch.std_mean(pixels, (0, 2, 3), keepdim=True)
-        return cls(size, mean, spread.clamp(min=1 / 255))
+        return cls(size, mean, spread.clamp(min=1 / 255), any_depth=True, usual=usual)
 
     def __call__(self, item: Any) -> Tensor:
-        return _resize_and_crop(item, self.size)
+        return _square(item, self.size, self.usual, self.any_depth)
 
     def model(self, name: str | None, num_classes: int) -> models.Classifier:
         name = name or ("wrn-40-2" if self.size < 48 else "resnet-18")
@@ -149,11 +142,8 @@ class Images(Preprocessing):
         return super().samples(inputs)
 
 
-def _resize_and_crop(item: Any, size: int) -> Tensor:
-    image = images.decode(item)
-    if image.size != (size, size):
-        image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+def _square(item: Any, size: int, usual: tuple[float, float] | None, any_depth: bool) -> Tensor:
+    return torch.from_numpy(np.array(images.decode(item, size, usual, any_depth))).permute(2, 0, 1)
 
 
 @dataclass
@@ -163,27 +153,29 @@ class Text(Preprocessing):
     tokens: str
     length: int
     words: list[str]
+    any_script: bool = False  # False in runs of format 1. See `tokens.split`.
     kind = "text"
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Text":
         # New inliers will have unknown words, so the training and the held-out rows need some too.
         # The vocabulary therefore leaves out the held-out rows, and words that occur only once.
-        rows, _ = hold_out(inliers.targets(inliers.classes()), settings)
+        rows, _ = _hold_out(inliers, settings)
         counts = Counter(
-            word for i in rows for word in _tokenize(inliers.items[i], settings.tokens)
+            word for i in rows for word in tokens.split(inliers.items[i], settings.tokens)
         )
         words = [word for word, count in counts.most_common(settings.vocabulary) if count > 1]
         if not words:
             raise InputError(f"{inliers.source}: has no word that occurs twice")
-        return cls(settings.tokens, settings.max_tokens, words)
+        return cls(settings.tokens, settings.max_tokens, words, any_script=True)
 
     @cached_property
     def _token_ids(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, 2)}
 
     def __call__(self, item: Any) -> Tensor:
-        ids = [self._token_ids.get(word, 1) for word in _tokenize(item, self.tokens)[: self.length]]
+        words = tokens.split(item, self.tokens, self.any_script)[: self.length]
+        ids = [self._token_ids.get(word, 1) for word in words]
         return torch.from_numpy(np.array([0] * (self.length - len(ids)) + ids, np.int32))
 
     def model(self, name: str | None, num_classes: int) -> models.Classifier:
@@ -195,8 +187,8 @@ class Text(Preprocessing):
         return Samples("the input", self.kind, list(inputs))
 
 
-def _tokenize(text: str, tokens: str) -> list[str]:
-    return _TOKEN_PATTERNS[tokens].findall(unicodedata.normalize("NFKC", text).lower())
+def _hold_out(inliers: Samples, settings: Settings) -> tuple[list[int], list[int]]:
+    return hold_out(inliers.targets(inliers.classes()), settings)
 
 
 @dataclass

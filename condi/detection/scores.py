@@ -7,6 +7,7 @@ feature of the training inliers of class c.
 Conditional Kernel Independence Model", NeurIPS 2022.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -45,8 +46,12 @@ class Statistics:
         """Computes the statistics from the features of the training data.
 
         `inliers` is (n, feature_dim), `labels` (n,) and `outliers` (m, feature_dim). `percentile`
-        is where ReAct clips, from 0 to 100.
+        is where ReAct clips, from 0 to 100. Rows with wild features are left out.
         """
+        is_usual = ~_is_wild(inliers, labels)
+        inliers, labels = inliers[is_usual], labels[is_usual]
+        if outliers is not None:
+            outliers = outliers[~_is_wild(outliers, labels.new_zeros(len(outliers)))]
         z = inliers.double()
         _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
         means = z.new_zeros(len(counts), z.shape[1]).index_add_(0, classes, z) / counts[:, None]
@@ -114,6 +119,22 @@ class Statistics:
         """
         both = torch.stack([self.hood(z), self.mahalanobis(z)], 1)
         return ((both - self.usual[:, 0]) / self.usual[:, 1]).amax(1)
+
+
+def _is_wild(z: Tensor, labels: Tensor) -> Tensor:
+    """Which rows are over ten times as far from the centre as nine in ten are.
+
+    One such row can outweigh all the others in a mean or a covariance. A class that lies so far out
+    as a whole is not wild.
+    """
+    centre = z[:: len(z) // _CHUNK_ROWS + 1].median(0).values
+    distances = torch.cat([(x.double() - centre).norm(dim=1) for x in z.split(_CHUNK_ROWS)])
+    limit = 10 * distances.kthvalue(math.ceil(0.9 * len(z))).values
+    is_far = (distances > limit) & (limit > 0)
+    _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
+    is_far_class = 2 * classes[is_far].bincount(minlength=len(counts)) > counts
+    wild: Tensor = is_far & ~is_far_class[classes]
+    return wild
 
 
 def softmax(logits: Tensor) -> Tensor:
