@@ -47,6 +47,13 @@ def test_a_code_that_would_set_the_threshold_is_a_usual_value(rows):
     assert other < -10
 
 
+def test_several_codes_leave_the_scale_alone():
+    inliers = changed(NOISE, slice(180), [-999, -9999, -99999] * 60)
+    usual, *codes = scaled(inliers, [2, -999, -9999, -99999])
+    assert usual == pytest.approx(2, 0.1)
+    assert all(-20 < code <= -4 for code in codes)
+
+
 @pytest.mark.parametrize(
     ("inliers", "same", "other"),
     [

@@ -3,6 +3,7 @@
 A wild value is one far beyond the rest of its column, such as -9999 for a failed measurement.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,8 +51,15 @@ def _reach(column: Array) -> float:
     # The lowest and the highest value get no say, however often they occur, as they may be codes.
     # Nor does the median, which is most of a sparse column.
     others = column[(column > column[0]) & (column < column[-1]) & (column != median)]
-    distances = np.sort(abs(others - median))
-    far = distances[int(0.95 * (len(others) - 1))] if len(others) else max(abs(median), 1)
+    far = max(abs(median), 1)
+    if len(others):
+        distances = np.sort(abs(others - median))
+        # Among many distinct values, further codes lose their say if each value counts once.
+        distinct = np.unique(distances)
+        far = min(
+            distances[math.floor(0.95 * (len(distances) - 1))],
+            distinct[math.ceil(0.95 * (len(distinct) - 1))],
+        )
     # For a normal distribution this is 10 standard deviations. A few values say little about how
     # far the next may lie, so they allow much more.
     return float(far * (5 + 500 / (len(others) + 1) ** 2))
