@@ -117,14 +117,16 @@ def _with_near_pairs(
     rows = tl.minimum(panel.top + tl.arange(0, S.rows), x.n - 1)
     own = near.load_runs(x, rows, start, S.halves == 0, S)
     total = near.to_runs(total, S)
-    for step in tl.range(begin, end, disable_licm=True):
-        image, tile = _image(panel, step // panel.tiles, S), step % panel.tiles
+    # Half a tile at a time, since the weights of a whole one would not stay in registers.
+    for half in tl.range(2 * begin, 2 * end, disable_licm=True):
+        image, tile = _image(panel, half // 2 // panel.tiles, S), half // 2 % panel.tiles
         written = tl.load(images.line_at(image, tile, images.HAS_NEAR) + places, inside, 0) != 0
-        cols = tile * S.tile + tl.arange(0, S.tile)
+        across = tile * S.tile + half % 2 * (S.tile // 2)
+        cols = across + tl.arange(0, S.tile // 2)
         w = images.load_near(
             image, places[:, None] * image.pitch + cols[None, :], written[:, None], S
         )
-        total = near.pull(x, total, own, w, rows, panel.left + tile * S.tile, start, scale, S)
+        total = near.pull(x, total, own, w, rows, panel.left + across, start, scale, S)
     return near.from_runs(total, S)
 
 
