@@ -342,3 +342,11 @@ def test_running_out_of_memory_on_the_cpu_gives_one_line(monkeypatch):
     inliers = toy_data.write(Path(), "features", "in", 12)
     output = condi("train", "--inliers", inliers, *QUICK, status=1)
     assert output == "Error: out of memory; try smaller batches or less data\n"
+
+
+def test_the_sheet_with_the_header_is_read_and_not_the_notes_before_it(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "x.xlsx") as book:
+        pd.DataFrame({"About": ["Stock", "in 2026"]}).to_excel(book, sheet_name="Read me")
+        FRAME.to_excel(book, sheet_name="Data", index=False)
+    with pytest.warns(UserWarning, match="has 2 sheets; read 'Data'"):
+        assert read(path).labels == list(map(str, FRAME["label"]))

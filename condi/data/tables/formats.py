@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -104,12 +105,17 @@ def read_xlsx(path: Path, schema: Schema) -> Sheet:
             if any(map(sheet.is_filled, cells)):
                 yield number, cells
 
+    def lacks_header(page: Any) -> bool:
+        head = islice(rows(page), sheet.HEAD)
+        return not any(sheet.has_names(cells, schema.header_names()) for _, cells in head)
+
     limits.check_zip(path, limits.TEXT_BYTES)
     with warnings.catch_warnings(), path.open("rb") as file:
         warnings.filterwarnings("ignore", module="openpyxl")  # They are about styles.
         with closing(load_workbook(file, read_only=True, data_only=True)) as book:
             shown = [page for page in book.worksheets if page.sheet_state == "visible"]
             pages = [page for page in shown if next(rows(page), None)]
+            pages.sort(key=lacks_header)  # A sheet of notes may come before the data.
             found = list(rows(pages[0])) if pages else []
     if pages[1:]:
         warnings.warn(f"{path}: has {len(pages)} sheets; read {pages[0].title!r}", stacklevel=1)
