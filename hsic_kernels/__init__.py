@@ -11,7 +11,7 @@ from hsic_kernels.similarity.pairwise import pairwise_cka
 from hsic_kernels.similarity.streaming import StreamingCKA
 from hsic_kernels.stats.independence import independence_test
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "IMQ",

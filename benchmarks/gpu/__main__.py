@@ -22,6 +22,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add(
         "--stages", nargs="+", choices=plans.STAGES, default=usual, help="All but sweep by default."
     )
+    add("--sweep", action="store_const", dest="stages", const=["sweep"], help="That stage alone.")
     add("--contenders", nargs="+", choices=plans.CONTENDERS, default=plans.CONTENDERS)
     add("--seconds", type=float, default=540, help="It stops after so many. By default 540.")
     add("--out", type=Path, help="By default the card's file in benchmarks/results.")
