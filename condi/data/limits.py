@@ -10,6 +10,7 @@ LONGEST_LINE = 10_000_000  # Characters.
 RATIO = 100
 # And whatever its size, to so many bytes. Text takes many times that once it is split into rows.
 TEXT_BYTES, ARRAY_BYTES = 64 << 20, 1 << 30
+LINE_BYTES = 64  # What a line of text counts for besides its characters, since a row takes memory.
 
 
 def most_bytes(path: Path, least: int) -> int:

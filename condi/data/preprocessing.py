@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -136,7 +136,7 @@ class Images(Preprocessing):
 
     def samples(self, inputs: Any) -> Samples:
         if isinstance(inputs, list | tuple) and all(isinstance(x, Image.Image) for x in inputs):
-            return Samples("the input", self.kind, list(map(ImageOps.exif_transpose, inputs)))
+            return Samples("the input", self.kind, list(inputs))
         if np.ndim(inputs) == 3:  # One colour image would pass for a batch of grey ones.
             raise InputError("the input must be a batch with an axis for channels, even if grey")
         return super().samples(inputs)

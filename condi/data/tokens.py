@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-import regex  # type: ignore[import-untyped, unused-ignore]
+import regex
 
 # Scripts that put no spaces between words. Line_Break=SA is Thai, Lao, Khmer, Burmese and their
 # relatives. Tibetan is not here, as a sign that is no letter ends each of its syllables.

@@ -33,7 +33,7 @@ def read_text(path: Path, schema: Schema) -> str:
         with _open(path, schema) as file:
             while part := file.read(1 << 20):
                 parts.append(part)
-                if (most := most - len(part)) < 0:
+                if (most := most - len(part) - limits.LINE_BYTES * part.count("\n")) < 0:
                     raise limits.too_large(path, limits.TEXT_BYTES)
     except UnicodeError:
         raise _other_encoding(path, schema) from None

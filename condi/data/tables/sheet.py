@@ -11,7 +11,7 @@ from condi.data.schema import Schema, folded
 
 Row = tuple[int, Sequence[Any]]  # Its line or row number, and its cells.
 HEAD = 50  # Rows among which the header is looked for.
-_BLOCK_CELLS = 1 << 18
+_BLOCK_ROWS = 400  # So few die young, before Python's garbage collector looks at them.
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
@@ -104,7 +104,7 @@ def _repeats(header: list[str], cells: Sequence[Any]) -> bool:
 
 def _blocks(rows: Iterator[Row], names: list[str], delimiter: str | None) -> Iterator[Block]:
     width, header = len(names), list(map(folded, names))
-    while some := list(islice(rows, max(_BLOCK_CELLS // max(width, 1), 1024))):
+    while some := list(islice(rows, _BLOCK_ROWS)):
         lines, faults = [cells for _, cells in some], {}
         for place, cells in enumerate(lines):
             if len(cells) != width:
