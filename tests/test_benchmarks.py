@@ -97,7 +97,7 @@ def test_the_overhead_benchmark(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="builds the stub with gcc")
-@pytest.mark.parametrize(("backend", "launches"), [("cuda", 10), ("triton", 6)])
+@pytest.mark.parametrize(("backend", "launches"), [("cuda", 10), ("triton", 9)])
 def test_the_stub_driver_takes_the_launches(tmp_path, backend, launches):
     if backend == "triton" and not find_spec("triton"):
         pytest.skip("needs Triton")
