@@ -50,9 +50,14 @@ def reading(source: object, what: str) -> Iterator[None]:
         ) from error
 
 
-def import_torchvision(module: str) -> Any:
-    """Imports `torchvision.<module>`, or says how to install this optional dependency."""
+def import_optional(module: str, extra: str) -> Any:
+    """Imports a module, or says which of the project's extras installs it."""
     try:
-        return import_module(f"torchvision.{module}")
+        return import_module(module)
     except ModuleNotFoundError:
-        raise InputError("this needs torchvision: install hsic-kernels[vision]") from None
+        name = module.partition(".")[0]
+        raise InputError(f"this needs {name}: install hsic-kernels[{extra}]") from None
+
+
+def import_torchvision(module: str) -> Any:
+    return import_optional(f"torchvision.{module}", "vision")

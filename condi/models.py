@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from condi.errors import InputError, import_torchvision
 
 USUAL_LIMIT = 4  # Standardised features of the training inliers are within this, unless wild.
+CHOICES = {"features": "mlp", "text": "gru", "images": "resnet-18 or wrn-DEPTH-WIDTH"}
 
 
 class Classifier(nn.Module):
@@ -84,6 +85,51 @@ class Classifier(nn.Module):
                 f"got {tuple(features.shape)}"
             )
         return self.head(features), features
+
+
+class Wrapped(Classifier):
+    """An ordinary classifier, which returns logits. Its features are what its last linear layer
+    takes. The module is not changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        nn.Module.__init__(self)
+        layers = [x for x in getattr(model, "modules", list)() if isinstance(x, nn.Linear)]
+        named = getattr(model, "get_classifier", lambda: None)()  # timm's
+        if not layers or not isinstance(named, nn.Linear | None):
+            raise InputError("the model must end in one nn.Linear, or be a condi.Classifier")
+        self.embed, self.encoder, self.head = nn.Identity(), model, named or layers[-1]
+
+    def from_embedded(self, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        seen: list[tuple[Tensor, Tensor]] = []
+        with self.head.register_forward_hook(lambda _, x, y: seen.append((y, x[0]))):
+            outputs = self.encoder(embedded)
+        outputs = getattr(outputs, "logits", outputs)
+        if len(seen) != 1 or seen[0][0].shape != getattr(outputs, "shape", None):
+            raise InputError("the model's last nn.Linear does not give its logits")
+        return seen[0]
+
+
+class WithSigns(nn.Module):
+    """An `embed` for inputs (n, width + extra) that end in their signs and their length.
+
+    data/signs.py explains those. They are measured on the raw text or image, which the model never
+    sees, so they travel in its input, as whole thousandths. The length is in tokens, or 0.
+    """
+
+    def __init__(self, embed: nn.Module, extra: int) -> None:
+        super().__init__()
+        self.embed, self.extra = embed, extra
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        embedded: Tensor = self.embed(inputs[:, : -self.extra])
+        return embedded
+
+    @staticmethod
+    def columns(signs: Tensor, length: int = 0) -> Tensor:
+        return nn.functional.pad((1000 * signs).round().int(), (0, 1), value=length)
+
+    def signs_and_lengths(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return inputs[:, -self.extra : -1].double() / 1000, inputs[:, -1].double()
 
 
 class Standardise(nn.Module):
@@ -171,7 +217,7 @@ def gru(tokens: int, num_classes: int) -> Classifier:
     )
 
 
-class _FromBytes(nn.Module):
+class FromBytes(nn.Module):
     """Scales uint8 images to the range 0 to 1, and stores them with the channels last."""
 
     def forward(self, images: Tensor) -> Tensor:
@@ -232,14 +278,20 @@ def wrn(depth: int, width: int, num_classes: int) -> Classifier:
     encoder = nn.Sequential(
         *layers, _norm_and_relu(channels), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     )
-    return Classifier(encoder, channels, num_classes, _FromBytes())
+    return Classifier(encoder, channels, num_classes, FromBytes())
 
 
 def resnet18(num_classes: int) -> Classifier:
     """torchvision's ResNet-18 with random weights, whose 512 pooled outputs are the features."""
     encoder = import_torchvision("models").resnet18()
     encoder.fc = nn.Identity()
-    return Classifier(encoder, 512, num_classes, _FromBytes())
+    return Classifier(encoder, 512, num_classes, FromBytes())
+
+
+def is_built_in(name: str | None) -> bool:
+    return name in (None, "mlp", "gru", "resnet-18") or bool(
+        re.fullmatch(r"wrn-[-\d]*", name or "")
+    )
 
 
 def build(name: str, kind: str, size: int, num_classes: int) -> Classifier:
@@ -255,5 +307,4 @@ def build(name: str, kind: str, size: int, num_classes: int) -> Classifier:
         return resnet18(num_classes)
     if kind == "images" and (found := re.fullmatch(r"wrn-(\d{1,3})-(\d\d?)", name)):
         return wrn(int(found[1]), int(found[2]), num_classes)
-    choices = {"features": "mlp", "text": "gru", "images": "resnet-18 or wrn-DEPTH-WIDTH"}
-    raise InputError(f"the model for {kind} must be {choices[kind]}, got {name!r}")
+    raise InputError(f"the model for {kind} must be {CHOICES[kind]}, got {name!r}")

@@ -5,6 +5,7 @@ condi replaces only what it can tell that it wrote, unless it is asked to, and n
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -35,9 +36,8 @@ class Kind(NamedTuple):
 
 
 def _is_scores(file: IO[bytes]) -> bool:
-    header = ",".join(SCORE_COLUMNS).encode()
-    endings = b"", b",id", b",error", b",id,error"
-    return file.readline(100).rstrip(b"\r\n") in [header + ending for ending in endings]
+    header = ",".join(SCORE_COLUMNS) + r"(,p_value(,id)?(,error)?)?\r?\n?"
+    return bool(re.fullmatch(header.encode(), file.readline(100)))
 
 
 def _is_metrics(file: IO[bytes]) -> bool:
@@ -52,13 +52,18 @@ REPORT = Kind(
 )
 
 
-def is_stream(path: Path) -> bool:
-    """Whether it is a pipe, a device, or where this process's own output goes."""
+def _descriptor(path: Path) -> int | None:
+    """1 or 2, if this process's own output goes there."""
     for descriptor in 1, 2:
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
-                return True
-    return path.exists() and not (path.is_file() or path.is_dir())
+                return descriptor
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device, or where this process's own output goes."""
+    return bool(_descriptor(path)) or (path.exists() and not (path.is_file() or path.is_dir()))
 
 
 def check(path: Path, kind: Kind, overwrite: bool, inputs: Iterable[Path]) -> None:
@@ -96,7 +101,9 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
     partial = target.with_name(f".{target.name}.partial")
     try:
         if is_stream(path):
-            with path.open("ab") as file:
+            # Opened anew, a file would not move the position at which later output goes.
+            own = _descriptor(path)
+            with open(os.dup(own) if own else path, "ab") as file:
                 yield file
             return
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -11,22 +11,26 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from condi import data
-from condi.data import Samples, Schema
+from condi.data import Schema, clusters, holdout, lengths
 from condi.data.augmentation import Distort, ShiftAndMirror
-from condi.data.preprocessing import (
-    PREPROCESSING_BY_KIND,
-    Images,
-    PreprocessedDataset,
-    Preprocessing,
-)
-from condi.data.samples import OUTLIER_LABEL, is_whole_number
+from condi.data.preprocessed import PreprocessedDataset
+from condi.data.preprocessing import PREPROCESSING_BY_KIND, Images, Preprocessing
+from condi.data.pretrained import FINE_TUNED, Frozen
+from condi.data.samples import OUTLIER_LABEL
 from condi.data.seeds import MODEL, seed_torch
 from condi.detection.detector import Detector
 from condi.errors import InputError, import_torchvision, reading
-from condi.models import Classifier
+from condi.models import Classifier, is_built_in
 from condi.runs import Checkpoint, Run
 from condi.settings import Settings, defaults_for, preset_values
-from condi.training.loop import train
+from condi.training.inliers import (
+    Inliers,
+    for_clusters,
+    note_rare_classes,
+    with_parts,
+    without_outliers,
+)
+from condi.training.loop import check_method, train_on
 from condi.training.trainer import choose_device
 
 PathLike = str | os.PathLike[str]
@@ -35,7 +39,7 @@ Source = Any  # A path, or a data frame.
 
 def train_files(
     inliers: Source | None,
-    outliers: Source | Sequence[Source] = (),
+    outliers: Source | Sequence[Source] | None = (),
     *,
     out: PathLike,
     preset: str | None = None,
@@ -56,12 +60,12 @@ def train_files(
     """Reads the data, builds a model that suits it, and trains a detector, as `condi train` does.
 
     Args:
-        inliers: A file or folder of labelled images, feature vectors, rows of a table or texts,
+        inliers: A file or folder of images, feature vectors, rows of a table or texts,
             or a data frame. docs/data.md lists the formats. When resuming, None means the run's
-            own path.
+            own path. Without labels, or with one class, the model learns clusters.
         outliers: One of those or several, with unlabelled data of the same kind, which are joined.
-            The methods "k-base" and "conditional-i-generative" need none. When resuming, the
-            default is the run's own paths.
+            With none, the default method is "k-base", or "conditional-i-generative" for images
+            from scratch. When resuming, the default is the run's own paths.
         out: The run's folder, where the checkpoint is written.
         preset: The paper's settings for "cifar-100", "imagenet" or "20ng".
         resume: Go on from the checkpoint in `out`, if there is one. The settings and the data must
@@ -103,7 +107,7 @@ def train_files(
     run = Run(out)
     run.check_can_start(resume, overwrite)
     is_one = isinstance(outliers, str | os.PathLike) or data.tables.is_frame(outliers)
-    outliers = [outliers] if is_one else list(outliers)
+    outliers = [outliers] if is_one else list(outliers or ())
     stored = run.load_to_resume() if resume else None
     if stored and not stored["source"]:
         raise InputError(f"{out}: was trained from Python; resume it with condi.train")
@@ -120,8 +124,7 @@ def train_files(
             if resume
             else "give the inliers"
         )
-    method = Settings(**(stored_settings or {}) | changes).method
-    changes = (preset_values(preset, method) if preset else {}) | changes
+    Settings(**(stored_settings or {}) | changes)  # A mistake shows before any file is read.
 
     schema = _schema_of(before).given(
         label_column=label_column,
@@ -135,15 +138,29 @@ def train_files(
     features = tuple(whole.items.names) if whole.kind == "table" else ()
     schema = replace(schema, kind=whole.kind, features=features, required=())
     splits = OUTLIER_LABEL not in before["classes"] if before else not keep_minus_one
-    inlier_samples, *labelled_outliers = _without_outliers(whole) if splits else [whole]
+    inlier_samples, *labelled_outliers = without_outliers(whole) if splits else [whole]
     classes = before["classes"] if before else inlier_samples.classes()
     sets = [whole, *(data.read(source, schema=schema) for source in outliers)]
     outlier_samples = [*sets[1:], *labelled_outliers]
-    settings = Settings(**(stored_settings or defaults_for(whole.kind, method)) | changes)
+    given = stored_settings or defaults_for(whole.kind, changes, bool(outlier_samples))
+    method = changes.get("method", given.get("method", Settings.method))
+    settings = Settings(**given | (preset_values(preset, method) if preset else {}) | changes)
+    maker = _preprocessing_class(whole.kind, settings)
+    check_method(settings, bool(outlier_samples), issubclass(maker, Images))
+    if not (outlier_samples or before or "method" in changes):
+        warnings.warn(f"there are no outliers, so the method is {method}", stacklevel=1)
     if before:  # Another release may fit the same data in another way.
-        preprocessing = _preprocessing_of(before)
+        preprocessing = maker(**before["preprocessing"])
     else:
-        preprocessing = PREPROCESSING_BY_KIND[whole.kind].fit(inlier_samples, settings)
+        preprocessing = maker.fit(inlier_samples, settings)
+    preprocessing.device = choose_device(device)
+    for samples in outlier_samples:  # Before any time is spent on the inliers.
+        preprocessing.prepared(samples)
+    rows = holdout.of_samples(preprocessing.prepared(inlier_samples), settings)
+    if not before:
+        note_rare_classes(inlier_samples, rows)
+    if len(classes) == 1:
+        classes = for_clusters(inlier_samples, classes[0], len(rows.training))
     with torch.random.fork_rng([]):
         seed_torch(MODEL, settings.seed)
         model = preprocessing.model(settings.model, len(classes))
@@ -154,6 +171,17 @@ def train_files(
             "distort": Distort(settings.cutmix),
             "augment": ShiftAndMirror(preprocessing.size) if settings.augment else None,
         }
+    is_labelled = len(set(classes)) > 1
+    every = PreprocessedDataset(inlier_samples, preprocessing, classes if is_labelled else None)
+    every = every.cached()
+    if not is_labelled:
+        every.targets = (
+            before["clusters"] if before else clusters.assign(every, rows.training, model)
+        )
+    split = Inliers.of(every, rows)
+    if whole.kind == "text" and settings.match_lengths:
+        split, texts = with_parts(split, every, rows, preprocessing, settings)
+        outlier_samples = [lengths.matched(each, texts, settings) for each in outlier_samples]
     parts = [PreprocessedDataset(samples, preprocessing).cached() for samples in outlier_samples]
     source = {
         "paths": [
@@ -163,12 +191,13 @@ def train_files(
         "fingerprints": [data.fingerprint(preprocessing.prepared(samples)) for samples in sets],
         "kind": inlier_samples.kind,
         "classes": classes,
+        "clusters": None if is_labelled else every.targets,
         "schema": asdict(schema),
         "preprocessing": asdict(preprocessing),  # type: ignore[call-overload]
     }
-    detector = train(
+    detector = train_on(
         model,
-        PreprocessedDataset(inlier_samples, preprocessing, classes).cached(),
+        split,
         ConcatDataset(parts) if parts else None,
         settings,
         out=out,
@@ -183,31 +212,16 @@ def train_files(
     return _reading_files(detector, source, preprocessing)
 
 
-def _without_outliers(samples: Samples) -> list[Samples]:
-    """The inliers, and then the rows with the label -1, unless that is plainly a class."""
-    others = set(samples.labels or ()) - {None}
-    if OUTLIER_LABEL not in others:
-        return [samples]
-    others.remove(OUTLIER_LABEL)
-    if len(others) < 2 or any(is_whole_number(x or "") and int(x or 0) < 0 for x in others):
-        warnings.warn(f"{samples.source}: the label -1 is taken for a class", stacklevel=1)
-        return [samples]
-    inliers, outliers = samples.split_off_outliers()
-    assert outliers
-    warnings.warn(
-        f"{samples.source}: its {len(outliers)} row(s) with the label -1 are taken for outliers; "
-        "pass --keep-minus-one if that is a class",
-        stacklevel=1,
-    )
-    return [inliers, outliers]
-
-
 def _schema_of(source: dict[str, Any] | None) -> Schema:
     return Schema(**{"kind": source["kind"]} | source.get("schema", {})) if source else Schema()
 
 
-def _preprocessing_of(source: dict[str, Any]) -> Preprocessing:
-    return PREPROCESSING_BY_KIND[source["kind"]](**source["preprocessing"])
+def _preprocessing_class(kind: str, settings: Settings) -> type[Preprocessing]:
+    if kind in FINE_TUNED and not is_built_in(settings.model):
+        return FINE_TUNED[kind] if settings.fine_tune else Frozen
+    if settings.fine_tune:
+        raise InputError("fine_tune needs a pretrained model, and images or text")
+    return PREPROCESSING_BY_KIND[kind]
 
 
 def _reading_files(
@@ -252,7 +266,11 @@ def restore(
         if not state["detector"]:
             raise InputError(f"{run.folder}: has not finished; go on with condi train --resume")
         source, settings = state["source"], Settings(**state["settings"])
-        preprocessing = _preprocessing_of(source) if source else None
+        preprocessing = None
+        if source:
+            maker = _preprocessing_class(source["kind"], settings)
+            preprocessing = maker(**source["preprocessing"])
+            preprocessing.device = choose_device(device)
         if model is None:
             if preprocessing is None:
                 raise InputError(f"{run.folder}: has a model of its own; pass one to condi.load")

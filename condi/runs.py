@@ -18,8 +18,8 @@ from filelock import FileLock, Timeout
 from condi import outputs
 from condi.errors import InputError, reading
 
-# The version of the checkpoint's contents. Format 2 only added to them: a run's schema, tables, and
-# fields of the preprocessing, whose defaults do what format 1 did. Other changes need a migration.
+# The version of the checkpoint's contents. Format 2 added to them. A new field of the preprocessing
+# or the detector has a default that does what format 1 did, and `_load` fills in the new settings.
 FORMAT = 2
 CHECKPOINT, REPLACEMENT = "checkpoint.pt", "replacement.pt"
 METRICS, REPORT = "metrics.json", "report.html"
@@ -38,6 +38,8 @@ def _load(path: Path, mmap: bool) -> Checkpoint:
         raise InputError(f"{path}: was not written by condi")
     if version not in range(1, FORMAT + 1):
         raise InputError(f"{path}: has format {version}; upgrade hsic-kernels to read it")
+    if version == 1:
+        state["settings"] |= {"plain_holdout": True, "match_lengths": False}
     return dict(state)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, get_args
 
 from condi.errors import InputError
+from condi.models import is_built_in
 
 
 class Method(NamedTuple):
@@ -35,6 +36,7 @@ SCORES = (
     "react",
     "outlier-distance",
     "combined",
+    "joint",
 )
 
 
@@ -61,6 +63,8 @@ class Settings:
         seed: Fixes every random choice of the run.
         holdout: The fraction of the inliers, up to 5,000 rows, that is kept out of training to set
             the threshold.
+        plain_holdout: Hold out rows purely at random. Otherwise the copies of a row stay together,
+            and a rare class has up to a third of its rows held out.
         batch_size: Inliers in a step, summed over all processes.
         outlier_batch_size: Outliers in a step, summed over all processes. It is also the length of
             each class's queue.
@@ -78,23 +82,28 @@ class Settings:
             paper does. None means all classes.
         margin_in: The method "energy" penalises inliers whose energy is above this.
         margin_out: The method "energy" penalises outliers whose energy is below this.
-        score: The detector's default score: "combined", "hood", "norm", "softmax", "odin",
-            "mahalanobis", "energy", "react" or "outlier-distance". `condi.detection.scores` has
-            their formulas.
+        score: The detector's default score: "joint", "combined", "hood", "norm", "softmax", "odin",
+            "mahalanobis", "energy", "react" or "outlier-distance". docs/scores.md has their
+            formulas.
         odin_temperature: The score "odin" divides the logits by this.
         odin_epsilon: The size of the input perturbation for "odin", or 0 for none.
         mahalanobis_epsilon: The same for "mahalanobis".
         react_percentile: The score "react" clips the features at this percentile of the training
             inliers' features.
-        model: "mlp", "gru", "resnet-18" or "wrn-DEPTH-WIDTH". None chooses by the data. This and
-            the settings below apply only to data that condi reads from files.
+        model: "mlp", "gru", "resnet-18", "wrn-DEPTH-WIDTH", or the name or folder of a pretrained
+            model of timm or Hugging Face. None chooses by the data. This and the settings below
+            apply only to data that condi reads from files.
         image_size: Images are scaled and cropped to a square with this side. None means their
-            median short side, kept between 8 and 64.
+            median short side, kept between 8 and 64, or a pretrained model's own size.
         augment: Whether training images are shifted and mirrored at random.
         cutmix: CutMix's alpha for the outliers of "conditional-i-generative", or 0 for no CutMix.
         tokens: How text is split: into "words", at "spaces", or into runs of "letters".
         max_tokens: Each text is cut to this many tokens.
         vocabulary: The most words that get an embedding of their own. The commonest are taken.
+        match_lengths: Whether training also takes parts of the inliers' texts, and joins or cuts
+            the outliers to the same lengths, so that the detector does not go by length.
+        fine_tune: Whether a pretrained model is trained. Otherwise it is frozen, and an MLP is
+            trained on its embeddings.
 
     Raises:
         InputError: If a value has the wrong type or is out of range.
@@ -140,7 +149,7 @@ class Settings:
     margin_in: float = _setting(-15.0, "Energy that inliers should stay below.", "(-inf, inf)")
     margin_out: float = _setting(-5.0, "Energy that outliers should stay above.", "(-inf, inf)")
 
-    score: str = _setting("combined", "The detector's score.", SCORES)
+    score: str = _setting("joint", "The detector's score.", SCORES)
     odin_temperature: float = _setting(1000.0, "Divides the logits.", "(0, inf)")
     odin_epsilon: float = _setting(0.0, "ODIN's step on the input.", "[0, inf)")
     mahalanobis_epsilon: float = _setting(0.0, "Mahalanobis's step on the input.", "[0, inf)")
@@ -148,7 +157,7 @@ class Settings:
 
     # The rest is for data that condi reads from files.
     model: str | None = _setting(
-        None, "mlp, gru, resnet-18 or wrn-DEPTH-WIDTH. By default from the data."
+        None, "mlp, gru, resnet-18, wrn-DEPTH-WIDTH, or a pretrained model's name or folder."
     )
     image_size: int | None = _setting(
         None, "Images are scaled and cropped to it. By default their own, up to 64.", "[8, 1024]"
@@ -162,6 +171,10 @@ class Settings:
     )
     max_tokens: int = _setting(100, "Each text is cut to so many.", "[1, 10000]")
     vocabulary: int = _setting(10_000, "The commonest words of the inliers.", "[1, inf)")
+    match_lengths: bool = _setting(True, "Train on texts whose lengths do not give outliers away.")
+    fine_tune: bool = _setting(False, "Train a pretrained model too, and not only a head on it.")
+
+    plain_holdout: bool = _setting(False, "Hold out rows with no heed to copies or rare classes.")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -213,9 +226,8 @@ def _within(value: float, interval: str) -> bool:
 DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
     "features": {},
     "table": {},
-    "text": {"score": "outlier-distance", "epochs": 5, "learning_rate": 0.01},
+    "text": {"epochs": 5, "learning_rate": 0.01},
     "images": {
-        "score": "hood",
         "optimizer": "sgd",
         "weight_decay": 5e-4,
         "epochs": 100,
@@ -223,6 +235,8 @@ DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
         "batch_size": 128,
         "outlier_batch_size": 256,
     },
+    "a frozen model": {"epochs": 10},
+    "fine-tuning": {"epochs": 3, "learning_rate": 5e-5, "batch_size": 32, "outlier_batch_size": 32},
 }
 
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -240,6 +254,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "20ng": {
         "model": "gru",
         "tokens": "spaces",
+        "warmup_epochs": 1,  # The authors' 5 belong to a run of 100.
         "margin_out": -7.0,
         "odin_temperature": 1e4,
         "mahalanobis_epsilon": 5e-5,
@@ -267,14 +282,13 @@ _PAPER_SIGMA_AND_WEIGHT: dict[str, list[tuple[float | None, float | None]]] = {
 }
 
 
-def defaults_for(kind: str, method: str) -> dict[str, Any]:
-    """The defaults for a kind of data, where they differ from those of Settings.
-
-    K-Base has no training outliers to measure a distance to, so on text it takes another score.
-    """
-    return DEFAULTS_BY_KIND[kind] | (
-        {"score": "combined"} if (kind, method) == ("text", "k-base") else {}
-    )
+def defaults_for(kind: str, given: dict[str, Any], has_outliers: bool) -> dict[str, Any]:
+    """The defaults for a kind of data and the settings that were given, where they differ from
+    those of Settings."""
+    if not is_built_in(given.get("model")):
+        kind = "fine-tuning" if given.get("fine_tune") else "a frozen model"
+    alone = "conditional-i-generative" if kind == "images" else "k-base"
+    return DEFAULTS_BY_KIND[kind] | ({} if has_outliers else {"method": alone})
 
 
 def preset_values(name: str, method: str) -> dict[str, Any]:
@@ -286,5 +300,5 @@ def preset_values(name: str, method: str) -> dict[str, Any]:
         if method in _PAPER_SIGMA_AND_WEIGHT
         else (None, None)
     )
-    defaults = defaults_for("text" if name == "20ng" else "images", method)
-    return defaults | _PRESETS[name] | {"sigma": sigma, "weight": weight, "warmup_epochs": 5}
+    defaults = DEFAULTS_BY_KIND["text" if name == "20ng" else "images"] | {"warmup_epochs": 5}
+    return defaults | _PRESETS[name] | {"sigma": sigma, "weight": weight}

@@ -70,6 +70,10 @@ def unseen_files(folder, kind, name="far"):
     )
 
 
+def errors(output):
+    return [line for line in output.splitlines() if not line.startswith(("Epoch", "Note: "))]
+
+
 def rows_of(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -109,6 +113,9 @@ def test_train_eval_and_score(tmp_path, kind):
             verdict.ood_score > results["threshold"]
         ).tolist()
         assert [row["predicted_class"].lstrip("'") for row in rows] == verdict.predicted_class
+        assert [float(row["p_value"]) for row in rows] == detector.p_values(
+            verdict.ood_score
+        ).tolist()
         scores.append(verdict.ood_score)
     assert metrics.mean_detection(*scores, 0)._asdict() == found[outliers.name]
 
@@ -137,6 +144,34 @@ def test_names_stay_text(tmp_path):
     condi("score", run, inliers, "--out", tmp_path / "scores.csv")
     classes = {row["predicted_class"] for row in rows_of(tmp_path / "scores.csv")}
     assert classes == {"'=fruit", "<b>tools</b>"}
+
+
+def test_the_report_opens_with_the_answer_and_shows_the_worst_mistakes(folder):
+    x, labels = toy_data.features(90, 5)
+    x[labels == 2] += 2  # This class has drifted.
+    np.savez("test.npz", features=x, labels=labels)
+    np.savez("same.npz", features=(same := toy_data.features(30, 6)[0]))
+    output = condi("eval", "run", "--inliers", "test.npz", "--outliers", "same.npz")
+    inliers, outliers = map(load("run").classify, (x, same))
+    answer = (
+        f"At its threshold, the detector catches {outliers.is_ood.double().mean():.1%} of the "
+        f"outliers, and flags {inliers.is_ood.double().mean():.1%} of the inliers."
+    )
+    assert " ".join(" ".join(errors(output)).split()).startswith(answer)
+    assert "On same.npz, the score joint is worse than chance" in output
+    classes = json.loads(Path("run/metrics.json").read_text())["inliers"]["classes"]
+    assert [each["flagged"] for each in classes.values()] == [
+        inliers.is_ood[labels == label].double().mean() for label in range(3)
+    ]
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    assert page.index(answer) < page.index("flags far more than 5%") < page.index("<table>")
+    for title, rows, worst in (
+        ("false alarms", x, int(inliers.ood_score.argmax())),
+        ("misses", same, int(outliers.ood_score.argmin())),
+    ):
+        first = page.split(f"The worst {title}")[1].split("</figure>")[0]
+        assert f"{rows[worst][0]:.4g}, {rows[worst][1]:.4g}" in first
+        assert f"row {worst}," in first
 
 
 def test_runs_are_compared_over_seeds(folder):
@@ -173,7 +208,7 @@ def test_the_image_presets_run(tmp_path, preset, method):
     state = Run(tmp_path / "run").load()
     assert state["term"]["criterion.queue"].shape == (2, 4, 128 if given else 512)
     assert state["history"][1]["outlier_loss"] > 0
-    assert len(load(tmp_path / "run").run(outliers).scores) == 9
+    assert len(load(tmp_path / "run").run(outliers).scores) == 10
 
 
 TRAIN, EVAL = "train --out new --epochs 1 --inliers", "eval run --outliers out.npz --inliers"
@@ -183,7 +218,8 @@ TRAIN, EVAL = "train --out new --epochs 1 --inliers", "eval run --outliers out.n
     ("command", "message"),
     [
         (f"{TRAIN} absent.npz", "absent.npz: there is no such file or folder"),
-        (f"{TRAIN} in.npz", "the method conditional-i needs outliers"),
+        (f"{TRAIN} in.npz --method oe", "the method oe needs outliers"),
+        (f"{TRAIN} in.npz --fine-tune", "fine_tune needs a pretrained model"),
         (f"{TRAIN} in.npz --outliers x.txt", "x.txt: holds text, but the inliers are features"),
         (
             f"{TRAIN} in.npz --outliers narrow.npz",
@@ -211,9 +247,7 @@ def test_a_mistake_gives_one_line_and_loses_nothing(folder, command, message):
     np.savez("strange.npz", features=np.eye(6)[:2], labels=[0, 7])
     Path("x.txt").write_text("words")
     before = {path: path.read_bytes() for path in folder.rglob("[!.]*.*")}
-    (line,) = (
-        x for x in condi(*command.split(), status=1).splitlines() if not x.startswith("Epoch")
-    )
+    (line,) = errors(condi(*command.split(), status=1))
     assert line.startswith("Error: ")
     assert message in line
     assert all(path.read_bytes() == content for path, content in before.items())
@@ -238,7 +272,7 @@ def test_a_bad_checkpoint(folder, change, message):
 
 
 def test_a_damaged_image_that_a_worker_meets_gives_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("condi.data.preprocessing._MAX_CACHED_BYTES", 0)
+    monkeypatch.setattr("condi.data.preprocessed._MAX_CACHED_BYTES", 0)
     inliers, outliers = toy_data.training_files(tmp_path, "images", 8)
     (outliers / "2.png").write_text("no image")
     arguments = (
@@ -251,7 +285,7 @@ def test_a_damaged_image_that_a_worker_meets_gives_one_line(tmp_path, monkeypatc
         "--workers",
         1,
     )
-    (line,) = condi("train", *arguments, *QUICK["images"], status=1).splitlines()
+    (line,) = errors(condi("train", *arguments, *QUICK["images"], status=1))
     assert line.startswith(f"Error: {outliers / '2.png'}: cannot be read as an image")
 
 
@@ -292,6 +326,6 @@ def test_features_far_beyond_the_training_data_are_flagged(folder, factor):
 def test_plain_training_on_text_needs_no_outliers(tmp_path):
     inliers = toy_data.write(tmp_path, "text", "in", 20)
     arguments = "--method", "k-base", "--preset", "20ng", "--max-tokens", 9, "--epochs", 1
-    assert "Its score is combined" in condi(
+    assert "Its score is joint" in condi(
         "train", "--inliers", inliers, "--out", tmp_path / "run", *arguments
     )

@@ -12,7 +12,8 @@ from PIL import Image
 from toy_data import images
 
 from condi import InputError, Settings, data
-from condi.data.preprocessing import PREPROCESSING_BY_KIND, PreprocessedDataset
+from condi.data.preprocessed import PreprocessedDataset
+from condi.data.preprocessing import PREPROCESSING_BY_KIND
 
 TEXTS, LABELS = ['a, "b"; c', "déjà vu"], ["3", "café"]
 JSON = '{"text": "a, \\"b\\"; c", "label": 3}\n{"text": "déjà vu", "label": "café"}\n'
@@ -70,14 +71,11 @@ def test_texts_are_known_by_their_lines(tmp_path):
         ("x.json", b'[{"text": "a"},\n]', "is not valid JSON"),
         ("x.jsonl", b'{"text": "a", "label": [1]}', "must be one name or number"),
         ("x.jsonl", b'{"text": "a", "label": 1}\n{"text": "b"}', "line 2: has no label"),
-        ("x.jsonl", b'{"text": "a", "label": 1}', "two classes or more, but has only '1'"),
         ("x.csv", b"text,label\n,1\n,2", "all its texts are empty"),
-        ("x.txt", b"a", "has no labels"),
         ("x.txt", "é".encode("latin1"), "is not UTF-8"),
         ("x.txt", "a".encode("utf-16"), "is not UTF-8"),
         ("x.txt", "a".encode("utf-16-le"), "with --encoding"),
         ("x.txt.gz", gzip.compress(b"a" * 99)[:-9], "cannot be read as text"),
-        ("x.csv", b"a,b\n1,2", "one of 'a', 'b' with --label-column"),
         ("x.csv", b"text,label,Text\na,1,b", "two columns 'text'"),
         ("x.csv", b"label,text\n1,a, b", "line 2: has 3 fields where the header has 2"),
         ("x.csv", b'text,label\na,1\n"b,2\nc,3', "line 3: cannot be read as CSV"),
@@ -243,17 +241,17 @@ def test_tokens(tokens, words):
         data.Samples("x", "text", samples.items, ["a", "b"]), tokens=tokens, max_tokens=8
     )
     assert prepare.words == words
-    assert prepare(samples.items[0]).tolist() == [0] * (7 - len(words)) + [
+    assert prepare(samples.items[0])[:8].tolist() == [0] * (7 - len(words)) + [
         *range(2, 2 + len(words)),
         1,
     ]
-    assert prepare("new " * 20 + "café").tolist() == [1] * 8
+    assert prepare("new " * 20 + "café")[:8].tolist() == [1] * 8
 
 
 def test_features_of_any_offset_and_scale_are_standardised():
     noise = np.random.default_rng(0).normal(size=(200, 1))
     samples = data.Samples("x", "features", np.c_[noise, 1e9 + 1e-2 * noise, 0.1 + 0 * noise])
-    plain, offset, constant = fitted(samples).model(None, 2).embed(tensors(samples)).T
+    plain, offset, constant = fitted(samples, holdout=0).model(None, 2).embed(tensors(samples)).T
     torch.testing.assert_close(plain, offset, rtol=0, atol=1e-4)
     assert plain.std(correction=0) == pytest.approx(1)
     assert not constant.any()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from condi import Classifier, Detector, InputError, Settings, models
-from condi.detection import metrics
+from condi.detection import metrics, neighbours
 from condi.settings import SCORES
 
 X, LABELS, OUTLIERS, NEW = (
@@ -58,7 +58,7 @@ def textbook(model, x, nested=False):
     return scores
 
 
-@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("score", [name for name in SCORES if name != "joint"])
 @pytest.mark.parametrize("epsilon", [0, 0.05])
 def test_scores_follow_their_formulas(model, score, epsilon):
     steps = {"odin_epsilon": epsilon, "mahalanobis_epsilon": epsilon}
@@ -70,6 +70,86 @@ def test_scores_follow_their_formulas(model, score, epsilon):
     if score in ("odin", "mahalanobis"):
         x = x - epsilon * torch.autograd.grad(textbook(model.eval(), x)[score].sum(), x)[0].sign()
     assert_close(got, textbook(model.eval(), x)[score], 1e-4)
+
+
+def test_the_joint_score_follows_its_formula(model):
+    held_out, model = randn(50, 5, seed=3), model.eval()
+    unit = X / X.norm(dim=1, keepdim=True)
+    means = unit.view(30, 3, 5).mean(0)
+    covariance = torch.cov((unit - means[LABELS]).T, correction=0)
+    precision = torch.linalg.inv(covariance + 0.01 * covariance.diag().mean() * torch.eye(5))
+
+    def terms(x):
+        plain, features = textbook(model, x), (model(each)[1].detach() for each in (x, X))
+        found = [
+            np.sqrt(2 * cdist(x, X, "cosine").min(1)),
+            cdist(x, X).min(1),
+            cdist(x / x.norm(dim=1, keepdim=True), means, "mahalanobis", VI=precision).min(1),
+            np.sqrt(2 * cdist(*features, "cosine").min(1)),
+            plain["mahalanobis"].detach().sqrt(),
+            *(plain[name].detach() for name in ("energy", "outlier-distance")),
+        ]
+        return np.stack(found, 1)
+
+    low, median, high = np.quantile(terms(held_out), [0.1, 0.5, 0.9], 0)
+    standard = (terms(NEW) - median) / ((high - low) / 2.56)
+    expected = np.average(np.log1p(np.exp(standard)), 1, [4, 4, 2, 1, 1, 2, 1])
+    assert_close(fit(model, held_out).predict(NEW), torch.tensor(expected), 1e-4)
+
+
+def test_the_neighbours_count_more_where_they_would_notice_a_new_class(model):
+    apart = TensorDataset((X + 9 * torch.eye(5)[LABELS]).repeat(2, 1), LABELS.repeat(2))
+    mixed = TensorDataset(X.repeat(2, 1), LABELS.repeat(2))
+    weights = [Detector(model).fit(each).joint.weights["neighbour"] for each in (apart, mixed)]
+    assert weights == [12, 4]
+
+
+def test_batches_may_differ_in_shape():
+    model = Classifier(nn.Sequential(nn.AdaptiveAvgPool1d(2), nn.Flatten()), 4, 3)
+    batches = [(randn(9, 2, width), LABELS[:9]) for width in (5, 8)]
+    near, far = Detector(model).fit(iter(batches))(torch.stack([randn(2, 6), 50 + randn(2, 6)]))
+    assert far > near
+
+
+def test_p_values_count_the_held_out_scores_and_agree_with_the_threshold(model):
+    detector = fit(model, randn(99, 5, seed=3))
+    verdict = detector.classify(randn(300, 5, seed=4), false_alarms=0.1)
+    higher = (detector.held_out["joint"] >= verdict.ood_score[:, None]).sum(1)
+    found = detector.p_values(verdict.ood_score)
+    assert torch.equal(found, (1 + higher.double()) / 100)
+    assert torch.equal(found <= 0.1, verdict.is_ood)
+    with pytest.warns(UserWarning, match="takes 999 held-out inliers to promise 0.1%.*expect 1%"):
+        detector.threshold(false_alarms=0.001)
+
+
+def test_what_is_stored_is_bounded_and_keeps_a_rare_class():
+    sample = neighbours.Reservoir(50)
+    for start in range(0, 1000, 40):
+        rows = torch.arange(start, start + 40)
+        sample.add((rows % 200 == 7).long(), rows)
+    labels, rows = sample.rows()
+    assert (len(rows), sorted(rows[labels == 1].tolist())) == (50, [7, 207, 407, 607, 807])
+    assert rows[labels == 0].float().mean() == pytest.approx(500, abs=150)
+    wide = randn(20, 5000).abs()
+    narrow = neighbours.narrowed(wide)
+    assert narrow.shape == (20, neighbours.MOST_COLUMNS)
+    assert (torch.pdist(narrow) / torch.pdist(wide) - 1).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("library", ["torchvision", "timm"])
+def test_an_ordinary_classifier_is_taken_as_it_is(library):
+    module = pytest.importorskip(library)
+    model = (
+        module.create_model("test_vit", num_classes=3, img_size=32)
+        if library == "timm"
+        else module.models.shufflenet_v2_x0_5(num_classes=3)
+    )
+    x, before = randn(12, 3, 32, 32), list(model.state_dict())
+    found = Detector(model).fit(TensorDataset(x, LABELS[:12])).run(x, ["energy", "joint"])
+    assert (model.training, list(model.state_dict())) == (True, before)
+    assert_close(found.scores["energy"], -model.eval()(x).logsumexp(1), 1e-5)
+    with pytest.raises(InputError, match="must end in one nn\\.Linear"):
+        Detector(nn.Conv2d(3, 3, 1))
 
 
 def test_one_pass_serves_every_score(model):

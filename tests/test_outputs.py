@@ -11,7 +11,7 @@ import torch
 import toy_data
 from toy_data import condi
 
-from condi import InputError, load, train_files
+from condi import InputError, load, outputs, train_files
 from condi.runs import Run
 from condi.training.trainer import Trainer
 
@@ -131,3 +131,9 @@ def test_a_checkpoint_has_checksums_even_if_torch_was_told_to_skip_them(request)
     torch.serialization.set_crc32_options(False)
     assert torch.equal(train(overwrite=True).predict(X), load("run").predict(X))
     assert not torch.serialization.get_crc32_options()
+
+
+def test_later_output_follows_what_was_written_to_standard_output(capfd):
+    outputs.write_text(Path("/dev/stdout"), "scores\n")
+    os.write(1, b"later\n")
+    assert capfd.readouterr().out == "scores\nlater\n"

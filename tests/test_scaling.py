@@ -5,15 +5,14 @@ import pytest
 import torch
 
 import condi
-from condi.data import Samples
-from condi.data.datasets import hold_out
+from condi.data import Samples, holdout
 from condi.data.preprocessing import Features
 from condi.detection.scores import Statistics
 
 ROWS = 600
 LABELS = np.arange(ROWS) % 3
 NOISE = np.random.default_rng(0).normal(size=ROWS)
-TRAINING, HELD_OUT = hold_out(LABELS, condi.Settings())
+TRAINING, HELD_OUT = holdout.split(LABELS, None, condi.Settings())
 
 
 def changed(array, where, value):

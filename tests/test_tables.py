@@ -224,7 +224,7 @@ def test_a_detector_from_a_table():
     shop(90, 0).to_csv("in.csv", index=False)
     shop(30, 1, True).drop(columns=["kind", "key"]).to_parquet("out.parquet")
     files = "--inliers", "in.csv", "--outliers", "out.parquet"
-    assert "name one of 'a', 'b'" in condi("train", *files, *QUICK, status=1)
+    assert "out.parquet: has no column 'kind'" in condi("train", *files, *QUICK, status=1)
     condi("train", *files, *QUICK, "--label-column", "Kind", "--id-column", "key")
     condi("eval", "run", *files)
     assert json.loads(Path("run/metrics.json").read_text())["accuracy"] > 0.95
@@ -337,10 +337,10 @@ def test_a_small_file_cannot_take_all_the_memory(monkeypatch):
 
 def test_running_out_of_memory_on_the_cpu_gives_one_line(monkeypatch):
     monkeypatch.setattr(
-        "condi.pipeline.train", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8)
+        "condi.pipeline.train_on", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8)
     )
     inliers = toy_data.write(Path(), "features", "in", 12)
-    output = condi("train", "--inliers", inliers, *QUICK, status=1)
+    output = condi("train", "--inliers", inliers, *QUICK, "--method", "k-base", status=1)
     assert output == "Error: out of memory; try smaller batches or less data\n"
 
 

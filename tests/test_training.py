@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 import condi
 from condi import InputError, Settings
-from condi.data.datasets import hold_out
+from condi.data import holdout
 from condi.detection import metrics
 from condi.runs import Run
 from condi.settings import METHODS
@@ -119,7 +119,7 @@ def test_each_method_helps(changes):
 
 
 def test_training_through_the_fused_loss_follows_the_reference(tmp_path, monkeypatch):
-    options = {"epochs": 10, "optimizer": "sgd", "learning_rate": 0.1}
+    options = {"epochs": 10, "optimizer": "sgd", "learning_rate": 0.1, "plain_holdout": True}
     train(tmp_path / "fused", **options)
     monkeypatch.setattr(
         condi.ConditionalILoss,
@@ -173,7 +173,7 @@ def test_batches_cover_the_data_and_share_out():
 
 
 def test_each_class_keeps_a_row_to_train_on():
-    rows, held_out = hold_out([0] * 18 + [1, 2], replace(SMALL, holdout=0.8))
+    rows, held_out = holdout.split([0] * 18 + [1, 2], None, replace(SMALL, holdout=0.8))
     assert (rows[2:], len(held_out), sorted(rows + held_out)) == ([18, 19], 16, [*range(20)])
 
 

@@ -17,7 +17,7 @@ import click
 import torch
 import torch.distributed as dist
 
-from condi.detection.detector import FALSE_ALARMS
+from condi.detection.calibration import FALSE_ALARMS
 from condi.errors import InputError, is_out_of_memory
 from condi.pipeline import train_files
 from condi.settings import DEFAULTS_BY_KIND, PRESETS, SCORES, Settings, type_of
@@ -112,7 +112,7 @@ def _process_group(device: str | None) -> Iterator[str | None]:
 
 
 @main.command()
-@click.option("--inliers", type=PATH, help="Labelled training data.")
+@click.option("--inliers", type=PATH, help="Training data, with labels if you have them.")
 @click.option("--outliers", type=PATH, multiple=True, help="Unlabelled. Several are joined.")
 @click.option("--out", type=PATH, required=True, help="The run's folder.")
 @click.option("--preset", type=click.Choice(PRESETS), help="The paper's settings. Flags win.")

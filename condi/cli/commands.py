@@ -14,12 +14,12 @@ import click
 import torch
 
 from condi import data, outputs, pipeline
-from condi.data.preprocessing import TolerantDataset
+from condi.data.preprocessed import TolerantDataset
 from condi.data.samples import is_whole_number
 from condi.detection import evaluation, metrics
 from condi.detection.detector import Classification
 from condi.errors import InputError
-from condi.reporting import report, tables
+from condi.reporting import report, tables, verdict
 from condi.runs import METRICS, REPORT, Run
 
 
@@ -67,10 +67,18 @@ def evaluate(
     if joint_report:
         outputs.write_text(joint_report, report.render(evaluations))
     results = [result.results for result in evaluations]
-    for table in [tables.comparison(results)] if results[1:] else tables.of_run(results[0]):
+    if results[1:]:
+        shown = [tables.comparison(results)]
+        warned = [f"{run['run']}: {x}" for run in results for x in verdict.of_run(run).warnings]
+    else:
+        summary, warned, shown = verdict.of_run(results[0])
+        shown += tables.of_run(results[0])
+        console.print(summary)
+    for warning in warned:
+        console.print(f"Warning: {warning}")
+    console.print()
+    for table in shown:
         console.print(table.title, table.for_terminal())
-    if not results[1:] and results[0]["accuracy"] is not None:
-        console.print(f"Accuracy: {tables.percent([results[0]['accuracy']])}")
     console.print(f"In percent. {metrics.CONVENTION}")
     where = ", ".join(str(run.folder) for run in runs)
     console.print(f"Wrote {METRICS} and {REPORT} in {where}", soft_wrap=True)
@@ -83,22 +91,20 @@ def _escape_formula(name: object) -> str:
     return f"'{text}" if formula and not is_whole_number(text) else text
 
 
-def _as_csv(inputs: TolerantDataset, found: Classification) -> str:
+def _as_csv(inputs: TolerantDataset, found: Classification, p_values: torch.Tensor) -> str:
     """The columns for ids and for errors are there only if there are any."""
     samples, faults = inputs.samples, inputs.faults
     writer = csv.writer(text := io.StringIO())
     writer.writerow(
-        [*outputs.SCORE_COLUMNS, *["id"] * bool(samples.ids), *["error"] * bool(faults)]
+        [*outputs.SCORE_COLUMNS, "p_value", *["id"] * bool(samples.ids), *["error"] * bool(faults)]
     )
-    results = zip(
-        found.predicted_class, found.ood_score.tolist(), found.is_ood.tolist(), strict=True
-    )
-    for index, (name, value, flag) in enumerate(results):
-        verdict = [""] * 3 if index in faults else [_escape_formula(name), value, int(flag)]
+    numbers = (column.tolist() for column in (found.ood_score, found.is_ood.int(), p_values))
+    for index, (name, *rest) in enumerate(zip(found.predicted_class, *numbers, strict=True)):
+        cells = [""] * 4 if index in faults else [_escape_formula(name), *rest]
         more = [samples.ids[index]] if samples.ids else []
         more += [faults.get(index, "")] * bool(faults)
         writer.writerow(
-            [_escape_formula(samples.location(index)), *verdict, *map(_escape_formula, more)]
+            [_escape_formula(samples.location(index)), *cells, *map(_escape_formula, more)]
         )
     return text.getvalue()
 
@@ -125,7 +131,7 @@ def score(
         found = detector.classify(inputs, name, false_alarms)
     else:
         found = Classification([""] * count, torch.zeros(count), torch.zeros(count))
-    outputs.write_text(out, _as_csv(inputs, found))
+    outputs.write_text(out, _as_csv(inputs, found, detector.p_values(found.ood_score, name)))
     flagged = int(found.is_ood.sum() - found.is_ood[list(faults)].sum())
     click.echo(
         f"Flagged {flagged} of {count - len(faults)}: those whose {name or detector.score} score "

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,16 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from condi import models
-from condi.data import Samples, arrays, images, scaling, tokens
-from condi.data.datasets import hold_out
+from condi.data import Samples, arrays, holdout, images, scaling, signs, tokens
 from condi.data.tables import encoding
 from condi.errors import InputError
 from condi.settings import Settings
-
-_MAX_CACHED_BYTES = 1 << 30
 
 
 class Preprocessing(ABC):
@@ -30,6 +26,7 @@ class Preprocessing(ABC):
     """
 
     kind: ClassVar[str]
+    device = torch.device("cpu")  # Where a frozen backbone runs.
 
     @classmethod
     @abstractmethod
@@ -43,6 +40,16 @@ class Preprocessing(ABC):
     @abstractmethod
     def model(self, name: str | None, num_classes: int) -> models.Classifier:
         """Builds the named model for these tensors, or the default one for this kind of data."""
+
+    def all_at_once(
+        self, samples: Samples, refuse: Callable[[int, InputError], None]
+    ) -> Tensor | None:
+        """All items' tensors, where that is the way to make them. It reports those that fail."""
+        return None
+
+    def extra(self) -> int:
+        """The number of columns that `models.WithSigns` takes for this kind of data."""
+        return 0
 
     def samples(self, inputs: Any) -> Samples:
         """Wraps inputs that are in memory, as a reader does those in a file."""
@@ -79,7 +86,7 @@ class Features(Preprocessing):
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Features":
-        held_out = _hold_out(inliers, settings)[1] if inliers.labels else []
+        held_out = holdout.of_samples(inliers, settings).held_out
         *found, often_wild = scaling.fit(inliers.items, held_out)
         mean, spread, codes = map(torch.from_numpy, found)
         return cls(mean, spread, codes, often_wild)
@@ -117,20 +124,30 @@ class Images(Preprocessing):
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Images":
-        rows = range(0, len(inliers), len(inliers) // 1000 + 1)
+        rows = _some_rows(inliers)
         sides = (images.short_side(inliers.items[i]) for i in rows[::5])
         size = settings.image_size or int(np.clip(np.median(list(sides)), 8, 64))
-        usual = images.usual_range(inliers.items[i] for i in rows)
+        usual = cls.usual_range(inliers)
         pixels = torch.stack([_square(inliers.items[i], size, usual, True) for i in rows]) / 255
         spread, mean = torch.std_mean(pixels, (0, 2, 3), keepdim=True)
         return cls(size, mean, spread.clamp(min=1 / 255), any_depth=True, usual=usual)
 
+    @staticmethod
+    def usual_range(inliers: Samples) -> tuple[float, float] | None:
+        return images.usual_range(inliers.items[i] for i in _some_rows(inliers))
+
+    def extra(self) -> int:
+        return signs.OF_IMAGES + 1
+
     def __call__(self, item: Any) -> Tensor:
         return _square(item, self.size, self.usual, self.any_depth)
 
-    def model(self, name: str | None, num_classes: int) -> models.Classifier:
+    def network(self, name: str | None, num_classes: int) -> models.Classifier:
         name = name or ("wrn-40-2" if self.size < 48 else "resnet-18")
-        model = models.build(name, self.kind, self.size, num_classes)
+        return models.build(name, self.kind, self.size, num_classes)
+
+    def model(self, name: str | None, num_classes: int) -> models.Classifier:
+        model = self.network(name, num_classes)
         model.encoder = nn.Sequential(models.Standardise(self.mean, self.spread), model.encoder)
         return model
 
@@ -142,53 +159,79 @@ class Images(Preprocessing):
         return super().samples(inputs)
 
 
+def _some_rows(samples: Samples) -> range:
+    return range(0, len(samples), len(samples) // 1000 + 1)
+
+
 def _square(item: Any, size: int, usual: tuple[float, float] | None, any_depth: bool) -> Tensor:
     return torch.from_numpy(np.array(images.decode(item, size, usual, any_depth))).permute(2, 0, 1)
 
 
 @dataclass
 class Text(Preprocessing):
-    """Gives each text as (length,) token ids: 0 pads on the left, and 1 is an unknown word."""
+    """Gives each text as `length` token ids, followed by its signs. 0 pads on the left, and 1 is an
+    unknown word."""
 
     tokens: str
     length: int
     words: list[str]
     any_script: bool = False  # False in runs of format 1. See `tokens.split`.
+    moments: list[list[float]] | None = None  # Of `signs.Spelling`. Runs of format 1 have no signs.
     kind = "text"
 
     @classmethod
     def fit(cls, inliers: Samples, settings: Settings) -> "Text":
         # New inliers will have unknown words, so the training and the held-out rows need some too.
         # The vocabulary therefore leaves out the held-out rows, and words that occur only once.
-        rows, _ = _hold_out(inliers, settings)
+        rows = holdout.of_samples(inliers, settings).training
         counts = Counter(
             word for i in rows for word in tokens.split(inliers.items[i], settings.tokens)
         )
         words = [word for word, count in counts.most_common(settings.vocabulary) if count > 1]
         if not words:
             raise InputError(f"{inliers.source}: has no word that occurs twice")
-        return cls(settings.tokens, settings.max_tokens, words, any_script=True)
+        text = Text(settings.tokens, settings.max_tokens, words, any_script=True)
+        some = [text._split(inliers.items[row]) for row in _some_rows(inliers)]
+        text.moments = signs.Spelling.fit(words, some).moments
+        return text
+
+    @cached_property
+    def _spelling(self) -> signs.Spelling:
+        return signs.Spelling(self.words, self.moments or [])
+
+    def _split(self, text: str) -> list[str]:
+        return tokens.split(text, self.tokens, self.any_script)[: self.length]
 
     @cached_property
     def _token_ids(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, 2)}
 
+    def ids(self, text: str, words: list[str]) -> list[int]:
+        return [0] * (self.length - len(words)) + [self._token_ids.get(word, 1) for word in words]
+
+    def extra(self) -> int:
+        return signs.OF_TEXT + 1 if self.moments else 0
+
     def __call__(self, item: Any) -> Tensor:
-        words = tokens.split(item, self.tokens, self.any_script)[: self.length]
-        ids = [self._token_ids.get(word, 1) for word in words]
-        return torch.from_numpy(np.array([0] * (self.length - len(ids)) + ids, np.int32))
+        ids = torch.from_numpy(np.array(self.ids(item, words := self._split(item)), np.int32))
+        if not self.moments:
+            return ids
+        found = torch.from_numpy(self._spelling(words))
+        return torch.cat([ids, models.WithSigns.columns(found, len(words))])
+
+    def network(self, name: str | None, num_classes: int) -> models.Classifier:
+        return models.build(name or "gru", self.kind, len(self.words) + 2, num_classes)
 
     def model(self, name: str | None, num_classes: int) -> models.Classifier:
-        return models.build(name or "gru", self.kind, len(self.words) + 2, num_classes)
+        model = self.network(name, num_classes)
+        if self.moments:
+            model.embed = models.WithSigns(model.embed, self.extra())
+        return model
 
     def samples(self, inputs: Any) -> Samples:
         if isinstance(inputs, str) or not all(isinstance(text, str) for text in inputs):
             raise InputError("the input must be a list of strings, or a pathlib.Path")
         return Samples("the input", self.kind, list(inputs))
-
-
-def _hold_out(inliers: Samples, settings: Settings) -> tuple[list[int], list[int]]:
-    return hold_out(inliers.targets(inliers.classes()), settings)
 
 
 @dataclass
@@ -230,60 +273,3 @@ class Tabular(Preprocessing):
 PREPROCESSING_BY_KIND: dict[str, type[Preprocessing]] = {
     kind.kind: kind for kind in (Features, Tabular, Images, Text)
 }
-
-
-class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
-    """A Dataset of (input, class index) over Samples. Without `classes`, every index is -1."""
-
-    def __init__(
-        self, samples: Samples, preprocessing: Preprocessing, classes: Sequence[str] | None = None
-    ) -> None:
-        self.samples, self._preprocessing = preprocessing.prepared(samples), preprocessing
-        self.targets = [-1] * len(samples) if classes is None else samples.targets(classes)
-        self._cache: list[Tensor] | None = None
-        for index, cause in sorted(self.samples.faults.items()):
-            self.refuse(index, cause)
-
-    def refuse(self, index: int, cause: str) -> None:
-        """Is told of an item that cannot be used."""
-        raise InputError(f"{self.samples.describe_location(index)}: {cause}")
-
-    def cached(self) -> "PreprocessedDataset":
-        """Preprocesses all images or texts now if they fit in 1 GiB, and returns the data set.
-
-        That also finds any damaged image before training starts.
-        """
-        if self.samples.kind != "features" and len(self) * self[0][0].nbytes < _MAX_CACHED_BYTES:
-            self._cache = [self[index][0] for index in range(len(self))]
-        return self
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        x = self._cache[index] if self._cache else self._preprocessing(self.samples.items[index])
-        return x, self.targets[index]
-
-
-class TolerantDataset(PreprocessedDataset):
-    """Notes the items that cannot be used in `faults`, and gives a usable one in their place."""
-
-    def __init__(self, samples: Samples, preprocessing: Preprocessing) -> None:
-        self.faults: dict[int, str] = {}
-        super().__init__(samples, preprocessing)
-        usable = (x for x in map(self._usable, range(len(self))) if x is not None)
-        self._stand_in = next(usable, None)
-
-    def refuse(self, index: int, cause: str) -> None:
-        self.faults.setdefault(index, cause)
-
-    def _usable(self, index: int) -> Tensor | None:
-        try:
-            return None if index in self.faults else super().__getitem__(index)[0]
-        except InputError as error:
-            self.refuse(index, str(error).removeprefix(f"{self.samples.items[index]}: "))
-            return None
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        x = self._usable(index)
-        return self._stand_in if x is None else x, -1

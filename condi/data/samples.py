@@ -60,11 +60,11 @@ class Samples:
         is_outlier = np.array([label == OUTLIER_LABEL for label in self.labels or ()])
         if not is_outlier.any():
             return self, None
-        outliers = self._take(np.flatnonzero(is_outlier).tolist())
+        outliers = self.take(np.flatnonzero(is_outlier).tolist())
         outliers = replace(outliers, source=f"{self.source} (label -1)", labels=None)
-        return self._take(np.flatnonzero(~is_outlier).tolist()), outliers
+        return self.take(np.flatnonzero(~is_outlier).tolist()), outliers
 
-    def _take(self, rows: list[int]) -> "Samples":
+    def take(self, rows: list[int]) -> "Samples":
         def of(items: Any) -> Any:
             if isinstance(items, np.ndarray):
                 return items[rows]
@@ -80,13 +80,13 @@ class Samples:
 
     def classes(self) -> list[str]:
         """The distinct labels, sorted by value if all are whole numbers and otherwise as text.
+        Without labels it is [""].
 
         It refuses labels that cannot be trained on, and warns of two spellings of one name.
         """
-        names = sorted(set(self._complete_labels()))
-        if len(names) < 2:
-            raise InputError(f"{self.source}: needs two classes or more, but has only {names[0]!r}")
-        if {name.lower() for name in names} <= {"train", "test", "val", "valid", "validation"}:
+        names = sorted(set(self._complete_labels())) if self.labels else [""]
+        parts = {"train", "test", "val", "valid", "validation"}
+        if names[1:] and {name.lower() for name in names} <= parts:
             raise InputError(f"{self.source}: has the parts {names} for classes; name one of them")
         by_spelling: dict[str, str] = {}
         for name in names:
@@ -110,12 +110,14 @@ class Samples:
                 )
         return [indices[label] for label in labels]
 
+    def advice_on_labels(self) -> str:
+        """The end of a message about a table in which none were found."""
+        advice = f"; if one of {listed(self.header)} holds the labels, name it with --label-column"
+        return advice if self.header[1:] else ""
+
     def _complete_labels(self) -> list[str]:
         if self.labels is None:
-            advice = f"; name one of {listed(self.header)} with --label-column" * len(
-                self.header[1:2]
-            )
-            raise InputError(f"{self.source}: has no labels, which inliers need{advice}")
+            raise InputError(f"{self.source}: has no labels{self.advice_on_labels()}")
         if None in self.labels:
             raise InputError(f"{self.describe_location(self.labels.index(None))}: has no label")
         return [label for label in self.labels if label is not None]

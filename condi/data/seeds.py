@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 # One stream for each use of randomness. Renumbering them would change every run's results, so
 # add a new one at the end.
-HOLD_OUT, INLIERS, OUTLIERS, AUGMENT, DISTORT, MODEL, DROPOUT = range(7)
+HOLD_OUT, INLIERS, OUTLIERS, AUGMENT, DISTORT, MODEL, DROPOUT, LENGTHS = range(8)
 
 
 def seed_torch(*key: int, device: torch.device | None = None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from condi.data import Samples
 from condi.data.samples import OUTLIER_LABEL
 from condi.detection import metrics
+from condi.detection.calibration import FALSE_ALARMS
 from condi.detection.detector import Detector, ScoredInputs
 from condi.errors import InputError
 from condi.settings import METHODS
@@ -23,13 +24,21 @@ _DIAGNOSTIC_ROWS = 256
 _DIAGNOSTIC_KERNELS: dict[str, Kernel] = {"gaussian": Gaussian(5.0), "linear": Linear()}
 
 
+class Tested(NamedTuple):
+    """A test set, with each row's default score and predicted class."""
+
+    samples: Samples
+    scores: Tensor
+    predicted: list[str]
+
+
 @dataclass
 class Evaluation:
-    """The results of one run, with the raw scores that the report's plots need."""
+    """The results of one run, with what else the report needs."""
 
     results: Results
-    inliers: Tensor  # The detector's default score of each inlier.
-    outliers: dict[str, Tensor]  # The same for each set of outliers, by its title.
+    inliers: Tested
+    outliers: dict[str, Tested]  # By title.
 
 
 def _set_titles(sets: Sequence[Samples]) -> list[str]:
@@ -82,22 +91,32 @@ def evaluate(
     if detector.preprocessing:  # Before any time is spent.
         for samples in inliers, *outliers:
             detector.preprocessing.prepared(samples).without_faults()
-    targets = torch.tensor(inliers.targets(detector.classes)) if inliers.labels else None
+    has_classes = inliers.labels and len(set(detector.classes)) > 1  # Clusters are none.
+    targets = torch.tensor(inliers.targets(detector.classes)) if has_classes else None
     scored_inliers = detector.run(inliers, names, features=True)
     accuracy = (
         None if targets is None else float((scored_inliers.predicted == targets).double().mean())
     )
     threshold = detector.threshold() if detector.held_out else None
 
-    def flagged(scored: ScoredInputs) -> float | None:
-        return (
-            None
-            if threshold is None
-            else float((scored.scores[default_score] > threshold).double().mean())
-        )
+    def flagged(scored: ScoredInputs, rows: Tensor | slice = slice(None)) -> float | None:
+        scores = scored.scores[default_score][rows]
+        return None if threshold is None else float((scores > threshold).double().mean())
 
+    def tested(samples: Samples, scored: ScoredInputs) -> Tested:
+        predicted = [detector.classes[number] for number in scored.predicted.tolist()]
+        return Tested(samples, scored.scores[default_score], predicted)
+
+    classes = {}
+    for number, name in enumerate(detector.classes):
+        if targets is not None and (rows := targets == number).any():
+            classes[name] = {
+                "rows": int(rows.sum()),
+                "flagged": flagged(scored_inliers, rows),
+                "accuracy": float((scored_inliers.predicted[rows] == number).double().mean()),
+            }
     table: dict[str, dict[str, Any]] = {name: {} for name in names}
-    sets, outlier_scores = {}, {}
+    sets, tested_outliers = {}, {}
     for title, samples in zip(_set_titles(outliers), outliers, strict=True):
         scored_outliers = detector.run(samples, names, features=True)
         for name in names:
@@ -114,7 +133,7 @@ def evaluate(
             "flagged": flagged(scored_outliers),
             "hsic": dependence,
         }
-        outlier_scores[title] = scored_outliers.scores[default_score]
+        tested_outliers[title] = tested(samples, scored_outliers)
     for found in table.values():
         found[MEAN] = {
             metric: fmean(each[metric] for each in found.values())
@@ -126,13 +145,15 @@ def evaluate(
         "score": default_score,
         "paper_score": paper_score,
         "threshold": threshold,
+        "false_alarms": FALSE_ALARMS,
         "accuracy": accuracy,
         "inliers": {
             "source": inliers.source,
             "rows": len(inliers),
             "flagged": flagged(scored_inliers),
+            "classes": classes,
         },
         "outliers": sets,
         "metrics": table,
     }
-    return Evaluation(results, scored_inliers.scores[default_score], outlier_scores)
+    return Evaluation(results, tested(inliers, scored_inliers), tested_outliers)

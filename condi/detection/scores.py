@@ -9,18 +9,22 @@ Conditional Kernel Independence Model", NeurIPS 2022.
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from condi import cudnn
+from condi.detection import neighbours
+from condi.detection.joint import Clues, Joint, Terms
+from condi.errors import InputError
 from condi.models import Classifier
 from condi.settings import Settings
 
 _CHUNK_ROWS = 8192  # Fitting scores this many rows at a time, to bound its (rows, classes) arrays.
+T = TypeVar("T", "Statistics", Joint)
 
 
 @dataclass
@@ -53,12 +57,7 @@ class Statistics:
         if outliers is not None:
             outliers = outliers[~_is_wild(outliers, labels.new_zeros(len(outliers)))]
         z = inliers.double()
-        _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
-        means = z.new_zeros(len(counts), z.shape[1]).index_add_(0, classes, z) / counts[:, None]
-        residuals = z - means[classes]
-        variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(z))
-        # A unit that no inlier activates has no variance, so a small ridge avoids dividing by 0.
-        whitening = axes / (variances + 1e-6 * variances.mean() + 1e-30).sqrt()
+        means, whitening = neighbours.class_means_and_whitening(z, labels, 1e-6)
         outlier_mean = None if outliers is None else outliers.double().mean(0)
         ceiling = float(np.percentile(inliers.numpy(), percentile))
         found = cls(means, whitening, outlier_mean, ceiling, z.new_empty(2, 2))
@@ -68,12 +67,6 @@ class Statistics:
             )
             found.usual[row] = z.new_tensor([median, high - median or 1])
         return found
-
-    def to(self, device: torch.device) -> "Statistics":
-        moved: dict[str, Any] = {
-            k: x.to(device) if torch.is_tensor(x) else x for k, x in vars(self).items()
-        }
-        return Statistics(**moved)
 
     def norm(self, z: Tensor) -> Tensor:
         """`norm`: -max_c ‖mean_c zᵀ‖, which equals -‖z‖ · max_c ‖mean_c‖.
@@ -95,9 +88,7 @@ class Statistics:
 
         The squared Mahalanobis distance to the nearest class, a baseline in Wang et al. (2022).
         """
-        centre = self.class_means.mean(0)
-        whitened, means = ((x - centre) @ self.whitening for x in (z, self.class_means))
-        return (whitened - means[torch.cdist(whitened.detach(), means).argmin(1)]).square().sum(1)
+        return neighbours.to_nearest_class(z, self.class_means, self.whitening)
 
     def outlier_distance(self, z: Tensor) -> Tensor:
         """`outlier-distance`: -‖z - the mean feature of the training outliers‖.
@@ -169,15 +160,42 @@ def react(z: Tensor, head: nn.Linear, ceiling: float) -> Tensor:
     return energy(head(z.clamp(max=ceiling).to(head.weight.dtype)).double())
 
 
+def learned(statistics: Statistics, logits: Tensor, z: Tensor) -> dict[str, Tensor]:
+    """The terms of `joint` that are scores of their own too."""
+    found = {
+        "mahalanobis": statistics.mahalanobis(z).sqrt(),
+        "energy": energy(logits),
+        "hood": statistics.hood(z),
+    }
+    if statistics.outlier_mean is not None:
+        found["outlier-distance"] = statistics.outlier_distance(z)
+    return found
+
+
+def moved(fitted: T, device: torch.device) -> T:
+    tensors: dict[str, Any] = {
+        k: x.to(device) for k, x in vars(fitted).items() if torch.is_tensor(x)
+    }
+    return replace(fitted, **tensors)
+
+
+class Computed(NamedTuple):
+    predicted: Tensor
+    features: Tensor
+    scores: dict[str, Tensor]  # All but `joint`,
+    terms: Terms | None  # for which these are.
+
+
 @torch.no_grad()
 def compute(
     model: Classifier,
     statistics: Statistics,
+    joint: Joint | None,
     settings: Settings,
     inputs: Tensor,
     names: Collection[str],
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Returns a batch's logits (n, num_classes), features (n, feature_dim) and named scores (n,).
+) -> Computed:
+    """Computes the named scores of a batch.
 
     One forward pass gives every score. With an epsilon above 0, ODIN and Mahalanobis each take a
     backward and another forward pass, to score the perturbed input x - epsilon · sign(d score /
@@ -204,6 +222,8 @@ def compute(
 
     def perturbed(name: str) -> list[Tensor]:
         """The logits and features after the input is perturbed so as to lower the score."""
+        if not embedded.is_floating_point():
+            raise InputError(f"{name} cannot take a step on token ids; set its epsilon to 0")
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         with torch.inference_mode(False), torch.enable_grad(), cudnn.flags(enabled=False):
             x = embedded.clone().requires_grad_()
@@ -212,6 +232,12 @@ def compute(
 
     logits, z = plain = outputs(embedded)
     scores = {
-        name: formulas[name](*(perturbed(name) if epsilons.get(name) else plain)) for name in names
+        name: formulas[name](*(perturbed(name) if epsilons.get(name) else plain))
+        for name in names
+        if name != "joint"
     }
-    return logits, z.float(), scores
+    terms = None
+    if joint and "joint" in names:
+        clues = Clues.of(model, inputs, embedded, z)
+        terms = joint.terms(clues, learned(statistics, logits, z), logits.argmax(1))
+    return Computed(logits.argmax(1), z.float(), scores, terms)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from condi.detection import metrics
 from condi.detection.evaluation import Evaluation
-from condi.reporting import tables
+from condi.reporting import mistakes, tables, verdict
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # The browser draws the text, so names in any alphabet show.
@@ -45,7 +45,7 @@ def _histograms(evaluation: Evaluation) -> Figure:
     for number, (axes, (name, outliers)) in enumerate(
         zip(panels, evaluation.outliers.items(), strict=True)
     ):
-        both = evaluation.inliers.numpy(), outliers.numpy()
+        both = evaluation.inliers.scores.numpy(), outliers.scores.numpy()
         # A few far scores would squeeze the rest into one bar, so the end bars take them.
         ends = [np.quantile(scores, [0.005, 0.995]) for scores in both]
         low, high = np.min(ends), np.max(ends)
@@ -67,7 +67,7 @@ def _histograms(evaluation: Evaluation) -> Figure:
 def _roc_curves(evaluation: Evaluation) -> Figure:
     figure, (linear_scale, log_scale, legend) = _panels(3, 3.1)
     for name, outliers in evaluation.outliers.items():
-        flagged, caught = metrics.roc(evaluation.inliers, outliers)
+        flagged, caught = metrics.roc(evaluation.inliers.scores, outliers.scores)
         for axes in linear_scale, log_scale:
             axes.plot(100 * flagged, 100 * caught, linewidth=1.2, label=f" {_short(name)}")
     for axes in linear_scale, log_scale:
@@ -114,6 +114,8 @@ def render(runs: Sequence[Evaluation]) -> str:
         sections = [
             evaluation.results
             | {
+                "verdict": verdict.of_run(evaluation.results),
+                "mistakes": mistakes.groups(evaluation),
                 "tables": tables.of_run(evaluation.results),
                 "diagnostic": tables.diagnostic(evaluation.results),
                 "plots": {
@@ -130,10 +132,7 @@ def render(runs: Sequence[Evaluation]) -> str:
         .from_string(source)
         .render(
             runs=sections,
-            comparison=tables.comparison([evaluation.results for evaluation in runs])
-            if runs[1:]
-            else None,
+            comparison=tables.comparison([each.results for each in runs]) if runs[1:] else None,
             convention=metrics.CONVENTION,
-            percent=tables.percent,
         )
     )

@@ -78,14 +78,14 @@ def of_run(run: Results) -> list[Table]:
 
 
 def diagnostic(run: Results) -> Table:
-    """For each set of outliers, the fraction that is flagged and its HSIC with the inliers."""
+    """For each set of outliers, its HSIC with the inliers."""
     rows = []
     for name, each in run["outliers"].items():
         hsic = each["hsic"]
         cells = [f"{hsic[key]:.3g}" if hsic else "-" for key in ("rows", "gaussian", "linear")]
-        rows.append([name, str(each["rows"]), percent([each["flagged"]]), *cells])
-    title = "Outliers flagged, and their dependence on the inliers"
-    number_columns = ["Rows", "Flagged, %", "n", "HSIC, Gaussian", "HSIC, linear"]
+        rows.append([name, *cells])
+    title = "The outliers' dependence on the inliers"
+    number_columns = ["n", "HSIC, Gaussian", "HSIC, linear"]
     return Table(title, ["Outliers"], number_columns, rows)
 
 
@@ -110,6 +110,15 @@ def comparison(runs: Sequence[Results]) -> Table:
         accuracy = percent(run["accuracy"] for run in group)
         for score in _main_scores(first):
             names = ", ".join([method, *differences]), _with_roles(first, score)
-            rows.append([*names, str(len(group)), accuracy, *metric_cells(group, score)])
+            rates = _rates(group) if score == first["score"] else ["-", "-"]
+            rows.append([*names, str(len(group)), *rates, accuracy, *metric_cells(group, score)])
     title = f"Mean ± standard deviation over seeds, {MEAN}"
-    return Table(title, ["Training", "Score"], ["Runs", "Accuracy", *METRIC_HEADINGS], rows)
+    numbers = ["Runs", "Caught", "False alarms", "Accuracy", *METRIC_HEADINGS]
+    return Table(title, ["Training", "Score"], numbers, rows)
+
+
+def _rates(runs: Sequence[Results]) -> list[str]:
+    """At the threshold: the mean share of a set of outliers that is caught, and of the inliers."""
+    runs = [run for run in runs if run["threshold"] is not None]
+    caught = (fmean(each["flagged"] for each in run["outliers"].values()) for run in runs)
+    return [percent(caught), percent(run["inliers"]["flagged"] for run in runs)]

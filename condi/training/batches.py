@@ -1,7 +1,6 @@
 """The batches of a run. Each depends only on the seed and its step, so a run can resume exactly."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from condi.data.datasets import Data, fetch
+from condi.data.datasets import Data, fetch, loader
 from condi.data.seeds import AUGMENT, INLIERS, OUTLIERS, seed_torch, shuffled
 from condi.errors import InputError
 from condi.settings import Settings
@@ -64,13 +63,7 @@ class Batches(Dataset[Batch | InputError]):
 
     def starting_at(self, step: int, workers: int) -> Iterator[Batch]:
         """Yields the batches from `step` to the end of the run, loaded by `workers` processes."""
-        # Forked workers share memory-mapped data. Spawned ones would each be sent a copy.
-        context = "fork" if workers and sys.platform == "linux" else None
-        steps = range(step, len(self))
-        loader = DataLoader(
-            self, None, sampler=steps, num_workers=workers, multiprocessing_context=context
-        )
-        for batch in loader:
+        for batch in loader(self, workers, batch_size=None, sampler=range(step, len(self))):
             if isinstance(batch, InputError):
                 raise batch
             yield batch

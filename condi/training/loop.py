@@ -4,22 +4,25 @@ import os
 import time
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from condi import cudnn
-from condi.data.datasets import Data, hold_out
+from condi.data import holdout
+from condi.data.datasets import Data
 from condi.data.progress import ProgressBar
 from condi.data.seeds import DISTORT, seed_torch, shuffled
+from condi.detection.calibration import FALSE_ALARMS, warn_if_too_few
 from condi.detection.detector import Detector, batches_of, eval_mode
 from condi.errors import InputError, reading
 from condi.models import Classifier
 from condi.runs import Checkpoint, Run
 from condi.settings import Settings
 from condi.training.batches import Batches, Transform
+from condi.training.inliers import Inliers
 from condi.training.trainer import Trainer, choose_device, rank_and_world_size
 
 CHECKPOINT_SECONDS = 300  # A checkpoint is written this often, and at the end of each epoch.
@@ -41,7 +44,6 @@ def train(
     device: str | torch.device | None = None,
     workers: int = 0,
     progress: bool = True,
-    source: dict[str, Any] | None = None,
 ) -> Detector:
     """Trains a model of your own in place, and returns its fitted detector.
 
@@ -65,9 +67,6 @@ def train(
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         workers: The number of processes that load batches. With 0, this process does.
         progress: Whether to show the progress of training on standard error.
-        source: For `train_files`: the paths, fingerprints, classes and preprocessing of the data,
-            as plain values. They are kept in the checkpoint, and `load` rebuilds the model from
-            them.
 
     Raises:
         InputError: If the data, the settings or the folder cannot be used.
@@ -83,14 +82,61 @@ def train(
         >>> detector.predict(outliers).shape
         torch.Size([64])
     """
-    generative = settings.method == "conditional-i-generative"
-    _check_data(inliers, outliers, settings, distort)
-    # A data set that lists its labels, as torchvision's do, keeps a row of each class to train on.
-    targets = getattr(inliers, "targets", ())
-    rows, held_rows = hold_out(
-        targets if len(targets) == len(inliers) else [0] * len(inliers), settings
+    for name, data in [("inliers", inliers), *[("outliers", outliers)] * (outliers is not None)]:
+        if not (hasattr(data, "__getitem__") and isinstance(data, Sized) and len(data)):
+            raise InputError(
+                f"{name} must be a Dataset that is not empty, got {type(data).__name__}"
+            )
+    if stored := Run(out).load_to_resume() if resume and out is not None else None:
+        # A run keeps its score and its split, whatever the defaults are by now.
+        kept = "score", "plain_holdout", "match_lengths"
+        unset = [name for name in kept if getattr(settings, name) == getattr(Settings, name)]
+        settings = replace(settings, **{name: stored["settings"][name] for name in unset})
+    del stored
+    return train_on(
+        model,
+        Inliers.of(inliers, holdout.of_dataset(inliers, settings, workers)),
+        outliers,
+        settings,
+        out=out,
+        resume=resume,
+        overwrite=overwrite,
+        augment=augment,
+        distort=distort,
+        device=device,
+        workers=workers,
+        progress=progress,
     )
-    training, held_out = Subset(inliers, rows), Subset(inliers, held_rows) if held_rows else None
+
+
+def train_on(
+    model: Classifier,
+    inliers: Inliers,
+    outliers: Data | None,
+    settings: Settings,
+    *,
+    out: str | os.PathLike[str] | None,
+    resume: bool,
+    overwrite: bool,
+    augment: Transform | None = None,
+    distort: Transform | None = None,
+    device: str | torch.device | None,
+    workers: int,
+    progress: bool,
+    source: dict[str, Any] | None = None,
+) -> Detector:
+    """`train`, for inliers that have been split.
+
+    `source` is the paths, fingerprints, classes and preprocessing of files, as plain values. It is
+    kept in the checkpoint, and `load` rebuilds the model from it.
+    """
+    generative = settings.method == "conditional-i-generative"
+    check_method(settings, outliers is not None, distort is not None)
+    training, held_out = inliers.training, inliers.held_out
+    if held_out is not None:
+        warn_if_too_few(len(held_out), FALSE_ALARMS)
+    if inliers.training_parts is not None:
+        training = ConcatDataset([training, inliers.training_parts])
     batch_outliers = training if generative else None if settings.method == "k-base" else outliers
     rank, world_size = rank_and_world_size()
     batches = Batches(
@@ -103,7 +149,7 @@ def train(
         world_size,
     )
     device, run, is_main = choose_device(device), None if out is None else Run(out), rank == 0
-    sizes = [len(inliers), 0 if outliers is None else len(outliers)]
+    sizes = [inliers.given, 0 if outliers is None else len(outliers)]
     state: Checkpoint = {"settings": asdict(settings), "sizes": sizes, "source": source}
     state |= {"step": 0, "sums": {}, "history": [], "detector": None}
 
@@ -153,7 +199,7 @@ def train(
         if fit_outliers is None and generative and distort:
             fit_outliers = (distort(x) for x, _ in batches_of(_subsample(training, _MAX_OUTLIERS)))
         state["detector"] = detector.fit(
-            _subsample(training, _MAX_INLIERS), fit_outliers, held_out
+            _subsample(training, _MAX_INLIERS), fit_outliers, held_out, inliers.held_out_parts
         ).state_dict()
         save()
         if run and is_main:
@@ -204,20 +250,16 @@ def _subsample(data: Data, max_rows: int) -> Data:
     )
 
 
-def _check_data(
-    inliers: Data, outliers: Data | None, settings: Settings, distort: Transform | None
-) -> None:
-    for name, data in [("inliers", inliers), *[("outliers", outliers)] * (outliers is not None)]:
-        if not (hasattr(data, "__getitem__") and isinstance(data, Sized) and len(data)):
-            raise InputError(
-                f"{name} must be a Dataset that is not empty, got {type(data).__name__}"
-            )
+def check_method(settings: Settings, has_outliers: bool, can_distort: bool) -> None:
     if settings.method == "conditional-i-generative":
-        if distort is None:
-            raise InputError("conditional-i-generative needs images, or a `distort` of your own")
-    elif outliers is None and settings.method != "k-base":
+        if not can_distort:
+            raise InputError(
+                "conditional-i-generative needs images and a model that is not frozen, or a "
+                "`distort` of your own"
+            )
+    elif not has_outliers and settings.method != "k-base":
         raise InputError(f"the method {settings.method} needs outliers")
-    elif outliers is None and settings.score == "outlier-distance":
+    elif not has_outliers and settings.score == "outlier-distance":
         raise InputError("the score 'outlier-distance' needs training outliers")
 
 

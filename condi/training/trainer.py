@@ -72,7 +72,10 @@ class Trainer:
         self.optimizer = kind(model.parameters(), **options)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.rank, world_size = rank_and_world_size()
-        self._ddp_model: nn.Module = DistributedDataParallel(model) if world_size > 1 else model
+        self._ddp_model: nn.Module = model
+        if world_size > 1:  # A pretrained model may have parts that no embedding depends on.
+            unused = settings.fine_tune
+            self._ddp_model = DistributedDataParallel(model, find_unused_parameters=unused)
 
     def step(self, step: int, batch: Batch) -> dict[str, float]:
         """Trains on one batch, and returns the values for the training curves.
