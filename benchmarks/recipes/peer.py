@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.recipes import study, tasks
 from condi import Detector, Settings, data
 from condi.data.datasets import fetch
-from condi.data.preprocessing import PreprocessedDataset
+from condi.data.preprocessed import PreprocessedDataset
 from condi.detection import metrics
 from condi.training import methods
 

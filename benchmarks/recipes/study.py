@@ -17,6 +17,7 @@ import click
 import torch
 
 import condi
+from benchmarks.recipes import embeddings
 from condi import data
 from condi.detection import evaluation, metrics
 from condi.reporting import tables
@@ -101,62 +102,49 @@ def _remembered(stage: Callable[[Job, Path], Result], job: Job, out: Path) -> Re
     path = job.folder(out) / f"{stage.__name__.strip('_')}.json"
     if not path.exists():
         torch.set_num_threads(1)
+        embeddings.keep_in(out)
         path.write_text(json.dumps(stage(job, out)), encoding="utf-8")
         click.echo(f"Wrote {path}", err=True)
     return dict(json.loads(path.read_text(encoding="utf-8")))
 
 
-def _run(stage: Callable[[Job, Path], Result], jobs: Sequence[Job], out: Path) -> list[Result]:
+def run(stage: Callable[[Job, Path], Result], jobs: Sequence[Job], out: Path) -> list[Result]:
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), get_context("spawn")) as pool:
         return list(pool.map(_remembered, [stage] * len(jobs), jobs, [out] * len(jobs)))
 
 
 def validate(jobs: Sequence[Job], out: Path) -> list[Result]:
-    return _run(_validate, jobs, out)
+    return run(_validate, jobs, out)
 
 
-def choose(jobs: Sequence[Job], out: Path) -> list[tuple[Job, str]]:
-    """For each task and method, the candidate and the score with the best validation AUROC."""
+def choose(jobs: Sequence[Job], out: Path) -> list[Job]:
+    """For each task and method, the candidate whose default score does best in validation."""
     tried, chosen = list(zip(jobs, validate(jobs, out), strict=True)), {}
     plain = {job.task.name: found["accuracy"] for job, found in tried if job.method == "k-base"}
     rows = []
     for job, found in tried:
-        aurocs = {
-            s: v
-            for s, v in found["auroc"].items()
-            if job.method == "k-base" or s not in ("odin", "mahalanobis")
-        }
-        score, key = max(aurocs, key=aurocs.__getitem__), (job.task.name, job.method)
-        merit = found["accuracy"] >= plain[job.task.name] - ACCURACY_SLACK, aurocs[score]
+        key, auroc = (job.task.name, job.method), found["auroc"][condi.Settings.score]
+        merit = found["accuracy"] >= plain[job.task.name] - ACCURACY_SLACK, auroc
         if key not in chosen or merit > chosen[key][0]:
-            chosen[key] = merit, job, score
-        rows.append(
-            [
-                *key,
-                job.label(),
-                score,
-                *(tables.percent([x]) for x in (found["accuracy"], aurocs[score])),
-            ]
-        )
-    show(["Validation", "Training", "Settings", "Best score", "Accuracy", "AUROC"], rows)
-    return [(job, score) for _, job, score in chosen.values()]
+            chosen[key] = merit, job
+        rows.append([*key, job.label(), *(tables.percent([x]) for x in (found["accuracy"], auroc))])
+    show(["Validation", "Training", "Settings", "Accuracy", "AUROC"], rows)
+    return [job for _, job in chosen.values()]
 
 
-def report(chosen: Sequence[tuple[Job, str]], seeds: Callable[[Job], int], out: Path) -> None:
+def report(chosen: Sequence[Job], seeds: Callable[[Job], int], out: Path) -> None:
     """Only here are the test sets read."""
-    jobs = [replace(job, seed=seed) for job, _ in chosen for seed in range(seeds(job))]
-    results, rows, by_set = iter(_run(_test, jobs, out)), [], []
-    for job, score in chosen:
+    jobs = [replace(job, seed=seed) for job in chosen for seed in range(seeds(job))]
+    results, rows, by_set = iter(run(_test, jobs, out)), [], []
+    score = condi.Settings.score
+    for job in chosen:
         runs, paper = [next(results) for _ in range(seeds(job))], METHODS[job.method].paper_score
-        accuracy = tables.percent(run["accuracy"] for run in runs)
+        accuracy = tables.percent(each["accuracy"] for each in runs)
         others = ["odin", "mahalanobis", "energy", "react"] * (job.method == "k-base")
-        for name in dict.fromkeys([paper, *others, score, runs[0]["score"]]):
-            marks = "".join(
-                mark
-                for mark, s in (("*", score), ("†", paper), ("‡", runs[0]["score"]))
-                if s == name
-            )
-            words = job.task.name, job.method, job.label(), name + marks, str(len(runs)), accuracy
+        others += ["outlier-distance"] * (job.method != "k-base")
+        for name in dict.fromkeys([paper, *others, score]):
+            mark = "†" * (name == paper)
+            words = job.task.name, job.method, job.label(), name + mark, str(len(runs)), accuracy
             rows.append([*words, *tables.metric_cells(runs, name)])
         each = (tables.metric_cells(runs, score, title)[1] for title in runs[0]["outliers"])
         by_set.append([job.task.name, job.method, *each])
@@ -164,7 +152,7 @@ def report(chosen: Sequence[tuple[Job, str]], seeds: Callable[[Job], int], out: 
         ["Test", "Training", "Settings", "Score", "Seeds", "Accuracy", "FPR95", "AUROC", "AUPR"],
         rows,
     )
-    click.echo("* chosen on validation data, † the paper's, ‡ the default\n")
+    click.echo("† the paper's score\n")
     show(["AUROC by set", "Training", *runs[0]["outliers"]], by_set)
 
 
@@ -175,7 +163,7 @@ def show(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def recipe(main: Callable[..., None]) -> click.Command:
-    """Gives main(folder, out, precision) its command line."""
+    """Gives main(folder, out, precision, ...) its command line."""
     folder = click.Path(exists=True, file_okay=False, path_type=Path)
     for decorate in (
         click.argument("folder", type=folder),

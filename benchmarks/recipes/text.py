@@ -5,37 +5,45 @@ from pathlib import Path
 from benchmarks.recipes import study, tasks
 from benchmarks.recipes.study import Job
 
-OWN_SCALE = {"sigma": None, "warmup_epochs": 1}
-# The first of each is the published setting.
+OWN_SCALE = {"sigma": None, "weight": 32}
 CANDIDATES = {
-    "k-base": [{}],
-    "oe": [{"weight": 6}, {"weight": 2}, {"weight": 0.5}],
-    "conditional-i": [{"sigma": 3, "weight": w} for w in (3276.8, 1000)]
-    + [OWN_SCALE | {"weight": w} for w in (128, 32)],
-    "energy": [{"weight": 0.1}, {"weight": 0.01}],
-    "hood": [{"sigma": 5, "weight": 16384}, OWN_SCALE | {"weight": 128}],
-    "hood-bank": [{"sigma": 5, "weight": 16384}, OWN_SCALE | {"weight": 128}],
-}
-# Under the paper's protocol alone.
-MORE = {
-    "oe": [{"weight": 15}],
-    "conditional-i": [{"sigma": s, "weight": w} for s, w in ((2, 1000), (3, 500), (5, 3276.8))],
+    "paper": {
+        "k-base": [{}],
+        "oe": [{"weight": w} for w in (6, 2, 0.5)],
+        "conditional-i": [{"weight": 3276.8}, {"weight": 1000}, OWN_SCALE],
+        "energy": [{"weight": 0.01}],
+        "hood": [{"weight": 16384}],
+        "hood-bank": [{"sigma": None, "weight": 128}],
+    },
+    "matched": {
+        "k-base": [{}],
+        "oe": [{"weight": w} for w in (2, 0.5)],
+        "conditional-i": [{"weight": 1000}, OWN_SCALE],
+    },
 }
 MAIN = "k-base", "oe", "conditional-i"
+
+
+def candidates(folder: Path, out: Path, precision: str) -> list[Job]:
+    jobs = []
+    for name, tokens in ("paper", "spaces"), ("matched", "letters"):
+        task = tasks.newsgroups(
+            name, folder, out, preset="20ng", tokens=tokens, precision=precision
+        )
+        for method, tried in CANDIDATES[name].items():
+            jobs += [Job(task, method, changes) for changes in tried]
+    return jobs
+
+
+def _seeds(job: Job) -> int:
+    return 3 if job.task.name == "paper" and job.method in MAIN else 1
 
 
 @study.recipe
 def main(folder: Path, out: Path, precision: str) -> None:
     """The paper's text table, and its main rows again with outliers cleaned as the inliers were."""
-    jobs = []
-    for name, tokens, methods in ("paper", "spaces", CANDIDATES), ("matched", "letters", MAIN):
-        task = tasks.newsgroups(
-            name, folder, out, preset="20ng", tokens=tokens, precision=precision
-        )
-        for method in methods:
-            more = MORE.get(method, []) if name == "paper" else []
-            jobs += [Job(task, method, changes) for changes in CANDIDATES[method] + more]
-    study.report(study.choose(jobs, out), lambda job: 3 if job.method in MAIN else 1, out)
+    jobs = candidates(folder, out, precision)
+    study.report(study.choose(jobs, out), _seeds, out)
 
 
 if __name__ == "__main__":
