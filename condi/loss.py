@@ -103,9 +103,10 @@ class ConditionalILoss(GramBank):
             return loss
         return torch.lerp(loss, self.hsic(q[rows - rest :], classes), rest / rows)
 
-    def enqueue(self, inlier_features: Tensor, labels: Tensor) -> None:
+    def enqueue(self, inlier_features: Any, labels: Any) -> None:
         """Replaces the oldest rows of each label's queue. See GramBank.enqueue."""
-        self.check_features("inlier_features", inlier_features)
+        if isinstance(inlier_features, Tensor):
+            self.check_features("inlier_features", inlier_features)
         super().enqueue(inlier_features, labels)
 
     def extra_repr(self) -> str:

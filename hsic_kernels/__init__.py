@@ -4,7 +4,7 @@ from hsic_kernels import dropin, reference
 from hsic_kernels.backends import describe_backend
 from hsic_kernels.bank import GramBank
 from hsic_kernels.distributed import gather_rows
-from hsic_kernels.functional import cka, conditional_hsic, gram, hsic
+from hsic_kernels.functional import cka, conditional_hsic, gram, hsic, median_bandwidth, mmd
 from hsic_kernels.kernels import IMQ, Gaussian, Kernel, Linear
 from hsic_kernels.modules import HSICLoss, KernelModule
 from hsic_kernels.similarity.pairwise import pairwise_cka
@@ -30,6 +30,8 @@ __all__ = [
     "gram",
     "hsic",
     "independence_test",
+    "median_bandwidth",
+    "mmd",
     "pairwise_cka",
     "reference",
 ]

@@ -114,7 +114,7 @@ class RbfHSICB(_HSIC):
     """
 
     def _rows(self, argument: str, x: Tensor) -> Tensor:
-        checks.check_tensor(argument, x)
+        x = checks.as_tensor(argument, x)
         if x.dim() != 3:
             raise ValueError(f"{argument} must have shape (batch, n, d), got {tuple(x.shape)}")
         return x

@@ -2,15 +2,19 @@
 
 from torch import Tensor
 
+from hsic_kernels.core import two_samples
+from hsic_kernels.core.arrays import Data
 from hsic_kernels.core.checks import kernel_spec
 from hsic_kernels.core.spec import Inputs, Mode, Spec
 from hsic_kernels.engine.autograd import evaluate
 from hsic_kernels.kernels import Gaussian, Kernel, Linear
 
+_LINEAR = Linear()
+
 
 def hsic(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     kernel: Kernel = Gaussian(),
     kernel_y: Kernel | None = None,
     *,
@@ -44,8 +48,8 @@ def hsic(
 
 
 def cka(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     kernel: Kernel = Linear(),
     kernel_y: Kernel | None = None,
     *,
@@ -77,7 +81,7 @@ def cka(
 
 
 def conditional_hsic(
-    q: Tensor, bank: Tensor, kernel: Kernel = Gaussian(), *, backend: str = "auto"
+    q: Data, bank: Data, kernel: Kernel = Gaussian(), *, backend: str = "auto"
 ) -> Tensor:
     """The mean over classes c of the biased hsic(q, bank[c]).
 
@@ -101,8 +105,55 @@ def conditional_hsic(
     return _of_pair("class_mean", q, bank, kernel, None, False, backend)
 
 
+def mmd(
+    x: Data, y: Data, kernel: Kernel = Gaussian(), *, unbiased: bool = False, backend: str = "auto"
+) -> Tensor:
+    """The squared maximum mean discrepancy between two samples (Gretton et al., 2012).
+
+    It is the mean of the kernel within x, plus that within y, less twice that between them.
+
+    Args:
+        x: (n,), (n, d) or (batch, n, d), of any real type and with any strides.
+        y: (m,), (m, d) or (batch, m, d), of the same width. Batches broadcast.
+        kernel: The median rule looks at the rows of both. `Distance()` gives the energy distance.
+        unbiased: Leaves out each row's pair with itself. It can be negative, and needs n, m >= 2.
+        backend: "auto", "cpp", "triton", "cuda" or "torch".
+
+    Returns:
+        A scalar, or (batch,). float64 if either input is, and float32 otherwise.
+
+    Example:
+        >>> import torch
+        >>> x, y = torch.tensor([0.0, 1.0, 2.0]), torch.tensor([3.0, 5.0])
+        >>> mmd(x, y, Linear())  # The squared distance between the means.
+        tensor(9.)
+    """
+    pooled, marks, n, m = two_samples.pool(x, y, bool(unbiased))
+    value = _of_pair("paired", pooled, marks, kernel, _LINEAR, unbiased, backend)
+    return value * two_samples.mmd_over_hsic(n, m, bool(unbiased))
+
+
+def median_bandwidth(x: Data, *, backend: str = "auto") -> Tensor:
+    """The sigma that the median rule takes: the lower median of the distances that are not zero.
+
+    Args:
+        x: (n,), (n, d) or (batch, n, d). Above 4,096 rows, the rule looks at a fixed sample.
+        backend: "auto", "cpp", "triton", "cuda" or "torch".
+
+    Returns:
+        A differentiable float64 scalar, or (batch,). It is 1 if all rows are equal.
+
+    Example:
+        >>> import torch
+        >>> median_bandwidth(torch.tensor([0.0, 1.0, 4.0])).item()
+        3.0
+    """
+    spec = Spec("median", Gaussian.spec, Gaussian.spec, False, backend)
+    return evaluate(spec, Inputs(x, None, None, None))
+
+
 def gram(
-    x: Tensor, kernel: Kernel = Gaussian(), *, centered: bool = False, backend: str = "auto"
+    x: Data, kernel: Kernel = Gaussian(), *, centered: bool = False, backend: str = "auto"
 ) -> Tensor:
     """The Gram matrix K of the rows of x.
 
@@ -127,8 +178,8 @@ def gram(
 
 def _of_pair(
     mode: Mode,
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     kernel: Kernel,
     kernel_y: Kernel | None,
     unbiased: bool,

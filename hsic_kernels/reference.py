@@ -6,7 +6,8 @@ Each function takes the arguments of the public function of its name, except `ba
 import torch
 from torch import Tensor
 
-from hsic_kernels.core import bandwidth
+from hsic_kernels.core import bandwidth, checks
+from hsic_kernels.core.arrays import Data
 from hsic_kernels.core.estimators import NOTHING_LEFT
 from hsic_kernels.kernels import IMQ, Gaussian, Kernel, Linear
 
@@ -29,9 +30,14 @@ def median_sigma(x: Tensor) -> Tensor:
     return distances[(distances - middle).abs() <= bandwidth.TIE * middle].mean().sqrt()
 
 
-def _matrix(x: Tensor, kernel: Kernel, for_centring: bool) -> Tensor:
+def _rows(x: Data) -> Tensor:
+    rows = checks.as_tensor("x", x).double()
+    return rows[:, None] if rows.dim() == 1 else rows
+
+
+def _matrix(x: Data, kernel: Kernel, for_centring: bool) -> Tensor:
     """K. For centring, it is K up to what that removes, in the form that keeps the most digits."""
-    x = x.double()[:, None] if x.dim() == 1 else x.double()
+    x = _rows(x)
     if isinstance(kernel, Linear):
         if for_centring:  # Products of large IDs or time stamps would round their differences away.
             x = x - x.detach().sort(-2).values[..., x.shape[-2] // 2, None, :]
@@ -51,7 +57,7 @@ def _matrix(x: Tensor, kernel: Kernel, for_centring: bool) -> Tensor:
     return torch.where(wide, less_one, k) if for_centring else k
 
 
-def gram(x: Tensor, kernel: Kernel = Gaussian(), *, centered: bool = False) -> Tensor:
+def gram(x: Data, kernel: Kernel = Gaussian(), *, centered: bool = False) -> Tensor:
     """K, or HKH with H = I - 11ᵀ/n."""
     k = _matrix(x, kernel, centered)
     if centered:
@@ -69,8 +75,8 @@ def u_centered(k: Tensor) -> Tensor:
 
 
 def hsic(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     kernel: Kernel = Gaussian(),
     kernel_y: Kernel | None = None,
     *,
@@ -91,8 +97,8 @@ def hsic(
 
 
 def cka(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     kernel: Kernel = Linear(),
     kernel_y: Kernel | None = None,
     *,
@@ -103,13 +109,29 @@ def cka(
     value = hsic(x, y, kernel, kernel_y, unbiased=unbiased)
     for rows, own in (x, kernel), (y, kernel_y):
         square = hsic(rows, rows, own, unbiased=unbiased)
-        k = _matrix(rows.detach(), own, True).detach()
+        k = _matrix(rows, own, True).detach()
         counted = k - torch.diag_embed(k.diagonal(0, -2, -1)) if unbiased else k
         empty = square <= NOTHING_LEFT * counted.square().mean((-1, -2))
         value = value * ~empty / square.masked_fill(empty, 1).sqrt()
     return value
 
 
-def conditional_hsic(q: Tensor, bank: Tensor, kernel: Kernel = Gaussian()) -> Tensor:
+def mmd(x: Data, y: Data, kernel: Kernel = Gaussian(), *, unbiased: bool = False) -> Tensor:
+    """The mean of the kernel within x, plus that within y, less twice that between them."""
+    x, y = _rows(x), _rows(y)
+    batch, n = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2]
+    k = _matrix(torch.cat([t.expand(*batch, -1, -1) for t in (x, y)], -2), kernel, True)
+
+    def within(block: Tensor) -> Tensor:
+        size = block.shape[-1]
+        if not unbiased:
+            return block.mean((-1, -2))
+        hollow = block - torch.diag_embed(block.diagonal(0, -2, -1))
+        return hollow.sum((-1, -2)) / (size * (size - 1))
+
+    return within(k[..., :n, :n]) + within(k[..., n:, n:]) - 2 * k[..., :n, n:].mean((-1, -2))
+
+
+def conditional_hsic(q: Data, bank: Data, kernel: Kernel = Gaussian()) -> Tensor:
     """The mean over classes c of hsic(q, bank[c])."""
     return torch.stack([hsic(q, queue, kernel) for queue in bank]).mean(0)

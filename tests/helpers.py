@@ -12,7 +12,6 @@ from hsic_kernels.backends import BACKENDS, base
 from hsic_kernels.backends.workspace import Summary
 from hsic_kernels.core.spec import Inputs, Spec
 from hsic_kernels.engine import plan
-from hsic_kernels.engine.autograd import evaluate
 
 # The accuracy contract, for values and for gradients.
 TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-10, 1e-9)}
@@ -37,12 +36,6 @@ def spy_on_problems(monkeypatch, name):
     monkeypatch.setattr(BACKENDS[name], "compile", lambda p: problems.append(p) or original(p))
     plan.CACHE.clear()
     return problems
-
-
-def median_rule(x, backend):
-    """The differentiable sigma of each member."""
-    spec = Spec("median", Gaussian.spec, Gaussian.spec, False, backend)
-    return evaluate(spec, Inputs(x, None, None, None))
 
 
 def run_forward(plan, inputs):

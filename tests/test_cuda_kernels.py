@@ -12,7 +12,6 @@ from helpers import (
     KERNELS,
     assert_close,
     assert_matches_reference,
-    median_rule,
     randn,
     random_labels,
     use_backend,
@@ -20,7 +19,15 @@ from helpers import (
 )
 
 from benchmarks.gpu.tour import tour
-from hsic_kernels import IMQ, Gaussian, GramBank, conditional_hsic, hsic, reference
+from hsic_kernels import (
+    IMQ,
+    Gaussian,
+    GramBank,
+    conditional_hsic,
+    hsic,
+    median_bandwidth,
+    reference,
+)
 from hsic_kernels.backends import BACKENDS
 from hsic_kernels.backends.native import cuda
 from hsic_kernels.core.spec import Inputs, Spec
@@ -119,7 +126,7 @@ def test_many_blocks_select_among_many_candidates(monkeypatch, noise):
     use(monkeypatch, blocks=5)
     x = torch.eye(6)[torch.arange(90) % 6] + noise * randn(90, 6)
     results = []
-    rule = partial(median_rule, backend="cuda")
+    rule = partial(median_bandwidth, backend="cuda")
     found = emulated.launches_of(lambda: results.extend(value_and_gradients(rule, [x[None]])))
     assert [one.blocks for one in found if one.job in ("Narrow", "Select")] == [5] * 5
     sigma, (slope,) = value_and_gradients(lambda t: reference.median_sigma(t)[None], [x.double()])

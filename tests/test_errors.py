@@ -37,7 +37,7 @@ CASES = [
     (lambda: hsic(X[:0], X[:0]), ValueError, "n >= 2 rows, but x has n = 0"),
     (lambda: hsic(X[:3], X[:3], unbiased=True), ValueError, "n >= 4 rows, but x has n = 3"),
     (lambda: hsic(X, X.cfloat()), TypeError, "y must hold real numbers, got torch.complex64"),
-    (lambda: hsic(X.numpy(), X), TypeError, "x must be a torch.Tensor, got ndarray"),
+    (lambda: hsic(X.tolist(), X), TypeError, "x must be a torch.Tensor or a NumPy array, got list"),
     (lambda: hsic(X.to_sparse(), X), TypeError, "x must be a dense tensor, got torch.sparse_coo"),
     (lambda: hsic(X, BATCH[None]), ValueError, "got (1, 2, 6, 3); for one row a sample, pass y.fl"),
     (

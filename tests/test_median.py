@@ -8,20 +8,19 @@ import torch
 from helpers import (
     assert_close,
     assert_matches_reference,
-    median_rule,
     randn,
     takes_float64,
     use_backend,
     value_and_gradients,
 )
 
-from hsic_kernels import Gaussian, gram, hsic, reference
+from hsic_kernels import Gaussian, gram, hsic, median_bandwidth, reference
 from hsic_kernels.backends.native.cpu import CppBackend
 from hsic_kernels.core import bandwidth
 
 
 def sigmas_and_slopes(x, backend):
-    sigmas = median_rule(x := x.detach().requires_grad_(), backend)
+    sigmas = median_bandwidth(x := x.detach().requires_grad_(), backend=backend)
     return sigmas.detach(), torch.autograd.grad(sigmas.sum(), x)[0]
 
 
@@ -49,14 +48,16 @@ def test_distances_closer_together_than_float32_can_tell(backend):
 def test_long_rows_whose_distances_are_all_alike(backend, dtype):
     x = randn(40, 1500).to(dtype)
     expected = reference.median_sigma(x.double())
-    assert_close(median_rule(x[None], backend)[0], expected, 1e-12)
+    assert_close(median_bandwidth(x[None], backend=backend)[0], expected, 1e-12)
 
 
 def test_rows_that_differ_by_the_least_that_float32_can(backend):
     steps = torch.randint(40, (60, 2), generator=torch.Generator().manual_seed(0))
     x = torch.cat([torch.ones(60, 1), steps * 2.0**-149], 1)
     sigma = reference.median_sigma(x.double()).item()
-    assert median_rule(x[None], backend).item() == pytest.approx(sigma, rel=1e-12, abs=0)
+    assert median_bandwidth(x[None], backend=backend).item() == pytest.approx(
+        sigma, rel=1e-12, abs=0
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))

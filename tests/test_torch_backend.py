@@ -11,7 +11,6 @@ from helpers import (
     KERNELS,
     assert_close,
     assert_matches_reference,
-    median_rule,
     randn,
     use_backend,
     value_and_gradients,
@@ -20,7 +19,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import hsic_kernels
-from hsic_kernels import IMQ, Gaussian, Linear, gram, reference
+from hsic_kernels import IMQ, Gaussian, Linear, gram, median_bandwidth, reference
 from hsic_kernels.backends.torch import TorchBackend
 from hsic_kernels.backends.torch.distances import Rows
 from hsic_kernels.core.spec import Inputs, Spec
@@ -68,7 +67,7 @@ def test_the_route_for_gpus_meets_the_contract(monkeypatch, case):
     monkeypatch.setattr(TorchBackend, "covariance_overhead", math.inf)
     for kernel, unbiased in (Gaussian(), True), (IMQ(sigma), False), (Linear(), True):
         assert_matches_reference("hsic", (x, y), "torch", kernel=kernel, unbiased=unbiased)
-    assert_close(median_rule(x[None], "torch")[0], reference.median_sigma(x), 1e-12)
+    assert_close(median_bandwidth(x[None], backend="torch")[0], reference.median_sigma(x), 1e-12)
 
 
 @pytest.mark.parametrize("ratio", [1e2, 1e5, 1e8, 1e10])
@@ -84,7 +83,7 @@ def test_clusters_far_apart(looks, ratio):
 def test_a_median_inside_clusters_that_are_far_apart(looks):
     x = randn(1, 41, 3, dtype=torch.float64)
     x[:, :9] += 1e7
-    assert_close(median_rule(x, "torch")[0], reference.median_sigma(x[0]), 1e-12)
+    assert_close(median_bandwidth(x, backend="torch")[0], reference.median_sigma(x[0]), 1e-12)
 
 
 @pytest.mark.parametrize("kernel", ["gaussian", "median"])

@@ -16,7 +16,6 @@ from helpers import (
     assert_bank_is_right,
     assert_close,
     assert_matches_reference,
-    median_rule,
     randn,
     random_labels,
     run_forward,
@@ -36,6 +35,7 @@ from hsic_kernels import (
     gram,
     hsic,
     independence_test,
+    median_bandwidth,
     reference,
 )
 from hsic_kernels.backends import BACKENDS, base
@@ -300,7 +300,7 @@ def test_a_near_pair_takes_one_step_in_one_tile(use, measured):
 def test_the_median_rule_measures_few_pairs_in_float64(use, measured):
     use(**products(Tiling(64, 64), Tiling(64, 64)))
     with interpreter.tensor_cores():
-        sigma = median_rule(x := randn(1, 192, 24), "triton")
+        sigma = median_bandwidth(x := randn(1, 192, 24), backend="triton")
     assert_close(sigma[0], reference.median_sigma(x[0]), 1e-12)
     assert measured["float64"] == 0
     assert 0 < measured["forward"] <= 6  # A step for each tile at the most.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hsic_kernels import backends
 from hsic_kernels.bank import operators
 from hsic_kernels.core import checks
+from hsic_kernels.core.arrays import Data
 from hsic_kernels.core.fixed_point import MOST_CLASSES, Format
 from hsic_kernels.core.private import is_intercepted
 from hsic_kernels.core.spec import GIVEN, Inputs, Spec
@@ -104,7 +105,7 @@ class GramBank(nn.Module):
             self.queue.normal_(generator=torch.Generator(self.queue.device).manual_seed(seed or 0))
         self.refresh()
 
-    def hsic(self, q: Tensor, classes: Tensor | None = None) -> Tensor:
+    def hsic(self, q: Data, classes: Data | None = None) -> Tensor:
         """The mean over classes c of the biased HSIC of q with the first slots of queue[c].
 
         Args:
@@ -117,7 +118,7 @@ class GramBank(nn.Module):
         """
         # Only what is needed in order to count its rows. The call's plan has the other checks.
         if not (isinstance(q, Tensor) and 1 <= q.dim() <= 3 and q.device == self.queue.device):
-            checks.check_features("q", q)
+            checks.check_features("q", q := checks.as_tensor("q", q, self.queue))
             self._check_device("q", q)
         rows, size = q.shape[1 if q.dim() == 3 else 0], self.queue.shape[1]
         if not 2 <= rows <= size:
@@ -135,6 +136,7 @@ class GramBank(nn.Module):
                 q = q.double()
             return evaluate(spec, Inputs(q, matrix, kernel.sigma, None))
         if classes is not None:
+            classes = checks.as_tensor("classes", classes, queue)
             checks.check_labels("classes", classes)
         queue = queue if rows == size else queue[:, :rows]
         learns = isinstance(kernel.sigma, Tensor) and kernel.sigma.requires_grad
@@ -162,7 +164,7 @@ class GramBank(nn.Module):
         matrix: Tensor = operators.mean(self.queue, gram_sum, rows, *self._options())
         return matrix
 
-    def enqueue(self, features: Tensor, labels: Tensor) -> None:
+    def enqueue(self, features: Data, labels: Data) -> None:
         """Replaces the oldest rows of each label's queue with `features`, in place.
 
         Rows that are not finite in the queue's type, as after an overflow in mixed precision, are
@@ -173,7 +175,8 @@ class GramBank(nn.Module):
             labels: (rows,) integers, from 0 to num_classes - 1, or `ignore_index`. Any other is an
                 error that changes nothing.
         """
-        checks.check_tensor("features", features)
+        features = checks.as_tensor("features", features, self.queue)
+        labels = checks.as_tensor("labels", labels, features)
         self.check_features("features", features)
         checks.check_labels("labels", labels, features.shape[0])
         features = features.detach()

@@ -4,16 +4,28 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hsic_kernels.core.arrays import Data, from_array
 from hsic_kernels.core.spec import GIVEN, Inputs, KernelSpec, Spec, as_batch, batch_shape
 from hsic_kernels.kernels import Kernel, check_bandwidth
 
 
+def as_tensor(argument: str, x: Data, beside: Any = None) -> Tensor:
+    """Checks a tensor or an array. An array goes to the device of `beside`, if that is a tensor."""
+    if isinstance(x, np.ndarray):
+        x = from_array(argument, x).to(beside.device if isinstance(beside, Tensor) else "cpu")
+    check_tensor(argument, x)
+    return x
+
+
 def check_tensor(argument: str, x: Tensor) -> None:
     if not isinstance(x, Tensor):
-        raise TypeError(f"{argument} must be a torch.Tensor, got {type(x).__name__}")
+        raise TypeError(
+            f"{argument} must be a torch.Tensor or a NumPy array, got {type(x).__name__}"
+        )
     if x.dtype.is_complex or x.is_quantized:
         raise TypeError(f"{argument} must hold real numbers, got {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
@@ -32,16 +44,16 @@ def check_features(argument: str, x: Tensor) -> None:
         raise ValueError(f"{argument} must have at least one column, got shape {tuple(x.shape)}")
 
 
-def as_rows(argument: str, x: Tensor) -> Tensor:
+def as_rows(argument: str, x: Data) -> Tensor:
     """Returns (n,) or (n, d), with all but the first dimension flattened."""
-    check_tensor(argument, x)
+    x = as_tensor(argument, x)
     if x.dim() == 0:
         raise ValueError(f"{argument} must have shape (n, ...), got a scalar")
     return x.flatten(1) if x.dim() > 2 else x
 
 
-def as_list(argument: str, xs: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(xs, (Tensor, Mapping)) or not isinstance(xs, Iterable):
+def as_list(argument: str, xs: Iterable[Data]) -> list[Any]:
+    if isinstance(xs, (Tensor, np.ndarray, Mapping)) or not isinstance(xs, Iterable):
         hint = f"; pass {argument}.values()" if isinstance(xs, Mapping) else ""
         raise TypeError(f"{argument} must be a list of tensors, got {type(xs).__name__}{hint}")
     if not (tensors := list(xs)):
@@ -49,7 +61,7 @@ def as_list(argument: str, xs: Iterable[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def as_layers(argument: str, xs: Iterable[Tensor]) -> dict[str, Tensor]:
+def as_layers(argument: str, xs: Iterable[Data]) -> dict[str, Tensor]:
     """Returns each tensor as (1, n, d), under the name that errors call it by."""
     layers = {}
     for index, x in enumerate(as_list(argument, xs)):
@@ -64,12 +76,24 @@ def check_rows(argument: str, x: Tensor, least: int, purpose: str) -> None:
         raise ValueError(f"{purpose} needs n >= {least} rows, but {argument} has n = {n}")
 
 
-def check_pair(arguments: tuple[str, str], x: Tensor, y: Tensor, unbiased: bool) -> None:
+def check_devices(arguments: tuple[str, str], x: Tensor, y: Tensor) -> None:
     first, second = arguments
     if x.device != y.device:
         raise ValueError(
             f"{first} and {second} must be on the same device, got {x.device} and {y.device}"
         )
+
+
+def check_batches(members_x: int, members_y: int) -> None:
+    if members_x != members_y and members_x != 1 and members_y != 1:
+        raise ValueError(
+            f"the batch sizes of x and y must be equal or 1, got {members_x} and {members_y}"
+        )
+
+
+def check_pair(arguments: tuple[str, str], x: Tensor, y: Tensor, unbiased: bool) -> None:
+    check_devices(arguments, x, y)
+    first, second = arguments
     rows_x, rows_y = batch_shape(x)[1], batch_shape(y)[1]
     if rows_x != rows_y:
         raise ValueError(
@@ -125,16 +149,22 @@ def check_sigma_values(kernel: Any = None, kernel_y: Any = None) -> None:
                 check_bandwidth(argument, value)
 
 
+def names(spec: Spec) -> tuple[str, str]:
+    """What errors call the two inputs."""
+    return ("q", "bank") if spec.mode == "class_mean" or spec.kernel_y == GIVEN else ("x", "y")
+
+
 def check_call(spec: Spec, inputs: Inputs) -> None:
     """All that can be checked without reading the data."""
     x, y, sigma_x, sigma_y = inputs
     class_mean = spec.mode == "class_mean"
-    name_x, name_y = ("q", "bank") if class_mean or spec.kernel_y == GIVEN else ("x", "y")
+    name_x, name_y = names(spec)
     check_features(name_x, x)
     members_x = batch_shape(x)[0]
     check_sigma("kernel", sigma_x, 1 if class_mean else members_x)
     if spec.mode in ("gram", "centered_gram", "median") and y is None:
-        return check_rows(name_x, x, 1, "a Gram matrix")
+        purpose = "the median rule" if spec.mode == "median" else "a Gram matrix"
+        return check_rows(name_x, x, 1, purpose)
     check_features(name_y, y)
     members_y, n, _ = batch_shape(y)
     if class_mean and (y.dim() != 3 or members_y == 0):
@@ -142,10 +172,8 @@ def check_call(spec: Spec, inputs: Inputs) -> None:
             f"bank must have shape (classes, n, d) with classes >= 1, got {tuple(y.shape)}"
         )
     check_pair((name_x, name_y), x, y, spec.unbiased)
-    if not class_mean and members_x != members_y and members_x != 1 and members_y != 1:
-        raise ValueError(
-            f"the batch sizes of x and y must be equal or 1, got {members_x} and {members_y}"
-        )
+    if not class_mean:
+        check_batches(members_x, members_y)
     check_sigma("kernel" if sigma_y is sigma_x else "kernel_y", sigma_y, members_y)
     if spec.kernel_y == GIVEN and (batch_shape(y) != (1, n, n) or y.dtype != torch.float64):
         raise ValueError(f"a given Gram matrix must be float64 of shape {(n, n)}")

@@ -65,8 +65,8 @@ class Inputs(NamedTuple):
     rule on many rows has become a `bandwidth.Sample`.
     """
 
-    x: Tensor
-    y: Any  # A tensor, or None if the mode has no y.
+    x: Any  # A tensor. Until `evaluate` has converted it, it may be an array.
+    y: Any  # The same, or None if the mode has no y.
     sigma_x: Any
     sigma_y: Any
 

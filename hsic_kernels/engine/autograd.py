@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 
@@ -29,6 +30,11 @@ def evaluate(spec: Spec, inputs: Inputs) -> Tensor:
                 return output
             except BackendRetired:
                 pass
+    x, y, sigma_x, sigma_y = inputs
+    if isinstance(x, np.ndarray) or isinstance(y, np.ndarray):
+        name_x, name_y = checks.names(spec)
+        x, y = checks.as_tensor(name_x, x, y), y if y is None else checks.as_tensor(name_y, y, x)
+        return evaluate(spec, Inputs(x, y, sigma_x, sigma_y))
     checks.check_call(spec, inputs)
     backends.check_name(spec.backend)
     if eager and _are_plain(inputs):

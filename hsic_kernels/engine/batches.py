@@ -26,6 +26,7 @@ def evaluate(
     x, y, sigma_x, sigma_y = inputs
     shape, dtype = result_shape(spec.mode, x, y), result_type(spec, x, y)
     if output_count(spec.mode, x, y) == 0:
+        dtype = torch.float64 if spec.mode == "median" else dtype
         # Through this sum, each input gets a zero gradient.
         link = sum(t.to(x.device, dtype).sum() for t in inputs if isinstance(t, Tensor))
         return torch.as_tensor(link).expand(shape).clone()
