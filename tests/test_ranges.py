@@ -93,12 +93,13 @@ def test_the_sums_say_when_float32_is_not_enough(default_backend):
 
 
 @pytest.mark.large
-def test_the_ranges_share_the_work_evenly(default_backend):
+@pytest.mark.parametrize(("n", "parts"), [(3000, 3), (2000, 2)])
+def test_the_ranges_share_the_work_evenly(default_backend, n, parts):
     # With so narrow a kernel on two values, the sum of K∘K counts the pairs that a range visits.
-    x, parts = (torch.arange(3000) % 2).float(), 3
+    x = (torch.arange(n) % 2).float()
     spec, inputs = Spec("cka", IMQ.spec, IMQ.spec, False, default_backend), Inputs(x, x, 1e-6, 1e-6)
     plans = [
         Plan(spec, inputs, (False,) * 4, tiles=TileRange(part, parts)) for part in range(parts)
     ]
     counts = torch.stack([Sums.of(run_forward(plan, inputs)[0]).products[0, 1] for plan in plans])
-    assert counts.max() < 1.25 * counts.mean()
+    assert counts.max() < 1.15 * counts.mean()

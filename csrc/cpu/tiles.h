@@ -99,7 +99,7 @@ struct Grid {
   void each_block(F body) const {
     Index first_tile = 0;
     const auto span = [&](Index i) { return Span{i * block, std::min(block, n - i * block)}; };
-    each_block_of(range, divide_up(n, block), [&](Index row, Index col, Ends down, Ends across) {
+    each_block_of(range, n, block, [&](Index row, Index col, Ends down, Ends across) {
       const Block next{span(row), span(col), first_tile, down, across};
       body(next);
       first_tile += next.tiles();

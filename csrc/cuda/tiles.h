@@ -177,10 +177,9 @@ class Partition {
     const auto span = [&](Index i) {
       return Span{int(i * side_), int(std::min<Index>(side_, strips_ - i * side_))};
     };
-    each_block_of(range_, divide_up(strips_, side_),
-                  [&](Index row, Index col, Ends down, Ends across) {
-                    body(Region{span(row), span(col), down, across});
-                  });
+    each_block_of(range_, strips_, side_, [&](Index row, Index col, Ends down, Ends across) {
+      body(Region{span(row), span(col), down, across});
+    });
   }
 
   // The same for a rectangle on or above the diagonal, with no regard to a range.

@@ -18,13 +18,15 @@ struct TileRange {
   // With this many spans, the ranges differ in work by an eighth or less.
   Index least_spans() const { return partial() ? Index(std::ceil(4 * std::sqrt(parts))) : 1; }
 
-  bool holds(Index a, Index b, Index spans) const {
-    const Index row = a < b ? a : b, col = a < b ? b : a;
-    if (row < 0 || col >= spans) return false;
-    // Work counts half blocks, of which one on the diagonal has one. This is twice that before the
-    // block's middle.
-    const Index middle = 2 * row * (2 * spans - row) + (col > row ? 4 * (col - row) : 1);
-    return !partial() || middle * parts / (2 * spans * spans) == part;
+  // For `size` rows in spans of `side`, of which the last may be shorter.
+  bool holds(Index a, Index b, Index size, Index side) const {
+    const Index top = (a < b ? a : b) * side, left = (a < b ? b : a) * side;
+    if (top < 0 || left >= size) return false;
+    if (!partial()) return true;
+    // Work counts the entries of both triangles. This is twice that before the block's middle.
+    const Index width = size - left < side ? size - left : side;
+    const Index in_row = left > top ? 2 * side * (2 * (left - top) - side + width) : width * width;
+    return (2 * top * (2 * size - top) + in_row) * parts / (2 * size * size) == part;
   }
 };
 
@@ -36,13 +38,13 @@ struct Ends {
 
 // Calls body(span of the rows, span of the columns, their Ends, their Ends).
 template <class F>
-void each_block_of(TileRange range, Index spans, F body) {
+void each_block_of(TileRange range, Index size, Index side, F body) {
   const auto ends = [&](Index own, Index other) {
-    return Ends{!range.holds(own, other - 1, spans), !range.holds(own, other + 1, spans)};
+    return Ends{!range.holds(own, other - 1, size, side), !range.holds(own, other + 1, size, side)};
   };
-  for (Index row = 0; row < spans; ++row)
-    for (Index col = row; col < spans; ++col)
-      if (range.holds(row, col, spans)) body(row, col, ends(row, col), ends(col, row));
+  for (Index row = 0; row * side < size; ++row)
+    for (Index col = row; col * side < size; ++col)
+      if (range.holds(row, col, size, side)) body(row, col, ends(row, col), ends(col, row));
 }
 
 }  // namespace hsic

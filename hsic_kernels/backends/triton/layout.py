@@ -181,10 +181,12 @@ class Partition(NamedTuple):
 
     def blocks(self) -> Iterator[Block]:
         """Row by row, so the first to touch a span of rows has its top at 0."""
-        n, side, spans = self.problem.n, self.side, divide_up(self.problem.n, self.side)
-        wanted, work = share_of(self.problem, spans * spans), 0
+        n, side = self.problem.n, self.side
+        wanted, work = share_of(self.problem, n * n), 0
         for top in range(0, n, side):
             for left in range(top, n, side):
-                if work in wanted:
-                    yield Block(top, min(side, n - top), left, min(side, n - left))
-                work += 1 if top == left else 2
+                block = Block(top, min(side, n - top), left, min(side, n - left))
+                entries = block.height * block.width * (1 if top == left else 2)
+                if work + entries // 2 in wanted:
+                    yield block
+                work += entries
