@@ -47,7 +47,7 @@ class Remote(Backend):
     def __init__(self, backend, device):
         self.inner, self.device = backend, torch.empty(0, device=device).device
         self.needs_adjacent_columns = backend.needs_adjacent_columns
-        self.needs_one_type = backend.needs_one_type
+        self.needs_one_type, self.limits = backend.needs_one_type, backend.limits
         self.covariance_overhead, self.tile_cost = backend.covariance_overhead, backend.tile_cost
 
     def obstacle(self, device):

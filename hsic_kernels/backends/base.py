@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hsic_kernels.core import accuracy
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.spec import Inputs, KernelSpec, Operand, Problem
 
@@ -103,6 +104,10 @@ class Backend(ABC):
     def needs_one_type(self, mode: str) -> bool:
         """Whether x and y must have the same type."""
         return False
+
+    def limits(self, problem: Problem) -> accuracy.Limits | None:
+        """What the sums of a float32 problem are judged by, or None if its entries are float64."""
+        return accuracy.FLOAT32
 
     @abstractmethod
     def compile(self, problem: Problem) -> Program:

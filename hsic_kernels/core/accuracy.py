@@ -94,7 +94,7 @@ def roughness(kernel: KernelSpec, d: int) -> float:
     return max(d / 32, 1.0) if kernel.metric == "distance" else 1.0
 
 
-def judge_sums(problem: Problem, sums: Sums) -> tuple[Tensor, Tensor]:
+def judge_sums(problem: Problem, sums: Sums, limits: Limits = FLOAT32) -> tuple[Tensor, Tensor]:
     """`judge` for each output, from the sums of all ranges of tiles."""
     estimator = Estimator.of(problem.n, problem.unbiased)
     terms, products = sums.finish(estimator)[0].T, estimator.scale * sums.counted(estimator)[1].T
@@ -102,4 +102,4 @@ def judge_sums(problem: Problem, sums: Sums) -> tuple[Tensor, Tensor]:
     rough_x, rough_y = (roughness(x.kernel, x.d) for x in problem.operands)
     numbers: list[Any] = [problem.n, size, *terms, *products[1:3], estimator.scale * products[3]]
     moments = Moments._make([*numbers, rough_x, rough_y])
-    return judge(moments, FLOAT32, problem.mode == "cka")
+    return judge(moments, limits, problem.mode == "cka")

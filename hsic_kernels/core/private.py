@@ -1,7 +1,7 @@
 """Every use of a private name of torch or Triton, each with a way to go on without it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -49,6 +49,13 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails on the device, without waiting for it. Without that operator, nothing is checked."""
     if hasattr(torch, "_assert_async"):
         torch._assert_async(condition, message)
+
+
+def process_group(name: str) -> Any:
+    """The group with this `group_name`. Without the look-up, only the default group can serve."""
+    if not hasattr(torch.distributed.distributed_c10d, "_resolve_process_group"):
+        raise RuntimeError("this torch cannot find a process group by name; use the default one")
+    return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, name))
 
 
 def _public_stream(index: int) -> int:

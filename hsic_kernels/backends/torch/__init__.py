@@ -33,6 +33,9 @@ class TorchBackend(Backend):
         defined = kernel.function in FUNCTIONS and kernel == FUNCTIONS[kernel.function].spec
         return defined or kernel in (LINEAR, GIVEN)
 
+    def limits(self, problem: Problem) -> None:
+        return None
+
     def compile(self, problem: Problem) -> Program:
         if problem.algorithm == "covariances":
             return CovarianceProgram(problem)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from hsic_kernels.backends.base import Backend, Program
 from hsic_kernels.backends.torch.covariance import CovarianceProgram
-from hsic_kernels.backends.triton.layout import KINDS, WIDEST
+from hsic_kernels.backends.triton.layout import KINDS, WIDEST, halves
 from hsic_kernels.backends.triton.settings import Settings, look_up
+from hsic_kernels.core import accuracy
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.spec import GIVEN, Inputs, KernelSpec, Problem
 
@@ -105,6 +106,9 @@ class TritonBackend(Backend):
 
     def needs_one_type(self, mode: str) -> bool:
         return mode == "cka"  # Its backward kernels choose between x and y as they run.
+
+    def limits(self, problem: Problem) -> accuracy.Limits:
+        return accuracy.FLOAT16 if halves(problem) == 1 else accuracy.FLOAT32
 
     def settings(self, device: torch.device, n: int) -> Settings:
         return self._choose(_capability(device), n)
