@@ -13,6 +13,10 @@ from hsic_kernels import GramBank, Kernel, gather_rows
 _HAS_DISTRIBUTED = dist.is_available()
 
 
+def _is_distributed() -> bool:
+    return _HAS_DISTRIBUTED and dist.is_initialized()
+
+
 class ConditionalILoss(GramBank):
     """The mean over classes c of HSIC(outlier features, queue[c]), unweighted.
 
@@ -32,8 +36,9 @@ class ConditionalILoss(GramBank):
         seed: Of that choice, and of the noise that the queues start as. By default they follow
             torch.manual_seed.
         global_batch: Under torch.distributed, the outliers of all processes are joined first. By
-            default they are if the bank is `shared`.
-        options: `keep_sum`, `shared`, `process_group` and `backend`, as for GramBank.
+            default they are if the bank is `shared`, and the processes then share out the work.
+        options: `keep_sum`, `shared`, `process_group`, `equal_shares` and `backend`, as for
+            GramBank.
 
     Example:
         >>> from hsic_kernels import Gaussian
@@ -87,25 +92,28 @@ class ConditionalILoss(GramBank):
         averaged by their numbers of rows. One row has no HSIC: such a chunk is left out, and a
         batch of one row or none gives 0.
         """
-        self.check_features("outlier_features", outlier_features)
-        q = outlier_features
-        if self.global_batch and _HAS_DISTRIBUTED and dist.is_initialized():
-            q = gather_rows(q, self.process_group)
+        q, gathered = outlier_features, self.global_batch and _is_distributed()
+        if gathered and isinstance(q, Tensor):  # Before the check, so that all processes raise.
+            q = gather_rows(q, self.process_group, equal_shares=self.equal_shares)
+        self.check_features("outlier_features", q)
         rows, (_, size, width) = q.shape[0], self.queue.shape
         if rows < 2:
             # Through the bank all the same, so that DDP finds a gradient for every parameter.
             return 0 * self.hsic(torch.cat([q, q.new_zeros(2 - rows, width)]), self._draw())
         classes, rest = self._draw(), rows % size
         if rows <= size:
-            return self.hsic(q, classes)
-        loss = self.hsic(q[: rows - rest].reshape(-1, size, width), classes).mean()
+            return self.hsic(q, classes, gathered=gathered)
+        chunks = q[: rows - rest].reshape(-1, size, width)
+        loss = self.hsic(chunks, classes, gathered=gathered).mean()
         if rest < 2:
             return loss
-        return torch.lerp(loss, self.hsic(q[rows - rest :], classes), rest / rows)
+        return torch.lerp(
+            loss, self.hsic(q[rows - rest :], classes, gathered=gathered), rest / rows
+        )
 
     def enqueue(self, inlier_features: Any, labels: Any) -> None:
         """Replaces the oldest rows of each label's queue. See GramBank.enqueue."""
-        if isinstance(inlier_features, Tensor):
+        if isinstance(inlier_features, Tensor) and not (self.shared and _is_distributed()):
             self.check_features("inlier_features", inlier_features)
         super().enqueue(inlier_features, labels)
 

@@ -8,6 +8,8 @@ from hsic_kernels.core.checks import kernel_spec
 from hsic_kernels.core.spec import Inputs, Mode, Spec
 from hsic_kernels.engine.autograd import evaluate
 from hsic_kernels.kernels import Gaussian, Kernel, Linear
+from hsic_kernels.sharing import routes
+from hsic_kernels.sharing.group import Group, Peers
 
 _LINEAR = Linear()
 
@@ -19,6 +21,9 @@ def hsic(
     kernel_y: Kernel | None = None,
     *,
     unbiased: bool = False,
+    global_batch: bool = False,
+    process_group: Group = None,
+    equal_shares: bool = False,
     backend: str = "auto",
 ) -> Tensor:
     """The Hilbert-Schmidt independence criterion between the rows of x and the rows of y.
@@ -31,6 +36,10 @@ def hsic(
         kernel: The kernel for x, and for y unless `kernel_y` is given.
         kernel_y: The kernel for y.
         unbiased: Takes the estimator of Song et al. (2012), which can be negative and needs n >= 4.
+        global_batch: Under torch.distributed, takes the rows of all processes, which share out the
+            work. All must make the call, and all get the same result.
+        process_group: Those processes. By default, all.
+        equal_shares: Promises that they all have the same number of rows, as for `gather_rows`.
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
@@ -44,7 +53,8 @@ def hsic(
         >>> round(loss.item(), 3), x.grad.shape
         (0.032, torch.Size([100]))
     """
-    return _of_pair("paired", x, y, kernel, kernel_y, unbiased, backend)
+    call = _pair("paired", x, y, kernel, kernel_y, unbiased, backend)
+    return routes.of_rows(*call, process_group, equal_shares) if global_batch else evaluate(*call)
 
 
 def cka(
@@ -54,6 +64,9 @@ def cka(
     kernel_y: Kernel | None = None,
     *,
     unbiased: bool = False,
+    global_batch: bool = False,
+    process_group: Group = None,
+    equal_shares: bool = False,
     backend: str = "auto",
 ) -> Tensor:
     """Centred kernel alignment: hsic(x, y) / sqrt(hsic(x, x) hsic(y, y)), from one pass.
@@ -66,6 +79,10 @@ def cka(
         kernel: The kernel for x, and for y unless `kernel_y` is given.
         kernel_y: The kernel for y.
         unbiased: Takes the unbiased estimator for all three terms. Prefer it if d is more than n.
+        global_batch: Under torch.distributed, takes the rows of all processes, which share out the
+            work. All must make the call, and all get the same result.
+        process_group: Those processes. By default, all.
+        equal_shares: Promises that they all have the same number of rows, as for `gather_rows`.
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
@@ -77,7 +94,8 @@ def cka(
         >>> cka(x, 3 * x.flip(1) + 1)
         tensor(1.)
     """
-    return _of_pair("cka", x, y, kernel, kernel_y, unbiased, backend)
+    call = _pair("cka", x, y, kernel, kernel_y, unbiased, backend)
+    return routes.of_rows(*call, process_group, equal_shares) if global_batch else evaluate(*call)
 
 
 def conditional_hsic(
@@ -102,11 +120,19 @@ def conditional_hsic(
         >>> torch.allclose(conditional_hsic(q, bank), hsic(q, bank).mean())
         True
     """
-    return _of_pair("class_mean", q, bank, kernel, None, False, backend)
+    return evaluate(*_pair("class_mean", q, bank, kernel, None, False, backend))
 
 
 def mmd(
-    x: Data, y: Data, kernel: Kernel = Gaussian(), *, unbiased: bool = False, backend: str = "auto"
+    x: Data,
+    y: Data,
+    kernel: Kernel = Gaussian(),
+    *,
+    unbiased: bool = False,
+    global_batch: bool = False,
+    process_group: Group = None,
+    equal_shares: bool = False,
+    backend: str = "auto",
 ) -> Tensor:
     """The squared maximum mean discrepancy between two samples (Gretton et al., 2012).
 
@@ -117,6 +143,10 @@ def mmd(
         y: (m,), (m, d) or (batch, m, d), of the same width. Batches broadcast.
         kernel: The median rule looks at the rows of both. `Distance()` gives the energy distance.
         unbiased: Leaves out each row's pair with itself. It can be negative, and needs n, m >= 2.
+        global_batch: Under torch.distributed, takes the rows of all processes, which share out the
+            work. All must make the call, and all get the same result.
+        process_group: Those processes. By default, all.
+        equal_shares: Promises that they all have the same number of rows, as for `gather_rows`.
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
@@ -128,8 +158,12 @@ def mmd(
         >>> mmd(x, y, Linear())  # The squared distance between the means.
         tensor(9.)
     """
+    peers = Peers.of(process_group) if global_batch else None
+    if peers:
+        x, y = routes.rows_of(x, y, peers, equal_shares, paired=False).join()
     pooled, marks, n, m = two_samples.pool(x, y, bool(unbiased))
-    value = _of_pair("paired", pooled, marks, kernel, _LINEAR, unbiased, backend)
+    call = _pair("paired", pooled, marks, kernel, _LINEAR, unbiased, backend)
+    value = routes.of_joined(*call, peers) if peers else evaluate(*call)
     return value * two_samples.mmd_over_hsic(n, m, bool(unbiased))
 
 
@@ -176,7 +210,7 @@ def gram(
     return evaluate(spec, Inputs(x, None, kernel.sigma, None))
 
 
-def _of_pair(
+def _pair(
     mode: Mode,
     x: Data,
     y: Data,
@@ -184,11 +218,11 @@ def _of_pair(
     kernel_y: Kernel | None,
     unbiased: bool,
     backend: str,
-) -> Tensor:
+) -> tuple[Spec, Inputs]:
     first = second = kernel_spec("kernel", kernel)
     if kernel_y is None:
         kernel_y = kernel
     else:
         second = kernel_spec("kernel_y", kernel_y)
     spec = Spec(mode, first, second, bool(unbiased), backend)
-    return evaluate(spec, Inputs(x, y, kernel.sigma, kernel_y.sigma))
+    return spec, Inputs(x, y, kernel.sigma, kernel_y.sigma)

@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from hsic_kernels import backends
 from hsic_kernels.core import checks
-from hsic_kernels.distributed import Group, gather_rows
 from hsic_kernels.functional import hsic
 from hsic_kernels.kernels import Gaussian, Kernel, Radial
+from hsic_kernels.sharing.group import Group
 
 
 class KernelModule(nn.Module):
@@ -54,8 +54,10 @@ class HSICLoss(nn.Module):
             nn.Parameter becomes a parameter of this module.
         kernel_y: The kernel for y.
         unbiased: Takes the estimator of Song et al. (2012) in place of tr(KHLH) / (n - 1)².
-        global_batch: Under torch.distributed, the rows of all processes are joined first.
+        global_batch: Under torch.distributed, takes the rows of all processes, which share out the
+            work. All must make the call, and all get the same result.
         process_group: Those processes. By default, all.
+        equal_shares: Promises that they all have the same number of rows, as for `gather_rows`.
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Example:
@@ -63,6 +65,8 @@ class HSICLoss(nn.Module):
         >>> HSICLoss(unbiased=True)(torch.randn(3, 32, 8), torch.randn(32, 2)).shape
         torch.Size([3])
     """
+
+    equal_shares = False
 
     def __init__(
         self,
@@ -72,6 +76,7 @@ class HSICLoss(nn.Module):
         unbiased: bool = False,
         global_batch: bool = False,
         process_group: Group = None,
+        equal_shares: bool = False,
         backend: str = "auto",
     ) -> None:
         super().__init__()
@@ -82,14 +87,21 @@ class HSICLoss(nn.Module):
         self.kernel_y = None if kernel_y is None else KernelModule(kernel_y)
         self.unbiased = unbiased
         self.global_batch, self.process_group = global_batch, process_group
-        self.backend = backend
+        self.equal_shares, self.backend = equal_shares, backend
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """x and y are (n,), (n, d) or (batch, n, d), as for `hsic`."""
-        if self.global_batch:
-            x, y = (gather_rows(rows, self.process_group) for rows in (x, y))
-        kernel_y = None if self.kernel_y is None else self.kernel_y()
-        return hsic(x, y, self.kernel(), kernel_y, unbiased=self.unbiased, backend=self.backend)
+        return hsic(
+            x,
+            y,
+            self.kernel(),
+            None if self.kernel_y is None else self.kernel_y(),
+            unbiased=self.unbiased,
+            global_batch=self.global_batch,
+            process_group=self.process_group,
+            equal_shares=self.equal_shares,
+            backend=self.backend,
+        )
 
     def extra_repr(self) -> str:
         return f"unbiased={self.unbiased}, backend={self.backend!r}"

@@ -328,7 +328,10 @@ def test_labels_on_a_gpu_are_reported_once_they_have_arrived(monkeypatch):
     ("call", "message"),
     [
         (lambda b: b.enqueue(FEATURES, LABELS.float()), "integers, got torch.float32"),
-        (lambda b: b.enqueue(FEATURES, LABELS.tolist()), "labels must be a torch.Tensor or a NumPy array, got list"),
+        (
+            lambda b: b.enqueue(FEATURES, LABELS.tolist()),
+            "labels must be a torch.Tensor or a NumPy array, got list",
+        ),
         (lambda b: b.enqueue(FEATURES, LABELS[:1]), "shape (13,), got (1,)"),
         (lambda b: b.enqueue(FEATURES[:, 1:], LABELS), "shape (rows, 5), got (13, 4)"),
         (lambda b: b.enqueue(FEATURES.to("meta"), LABELS), "features is on meta"),

@@ -65,7 +65,7 @@ def test_each_process_may_keep_to_its_own_batch(ranks):
 
 def test_a_fault_in_one_process_is_an_error_in_all(ranks):
     assert ranks[0]["errors"] == ranks[1]["errors"]
-    causes = "from 0 to 2, got 3", "other sizes [3]", "torch.float64", "requires_grad=True"
+    causes = "from 0 to 2, got 3", "(8, 3)", "torch.float64", "with a gradient"
     assert all(cause in error for cause, error in zip(causes, ranks[0]["errors"], strict=True))
     assert all(rank["whole"] for rank in ranks)
 

@@ -34,7 +34,7 @@ def in_parts(spec, inputs, needs, parts):
     return (
         values,
         [sum(each) for each in zip(*shares, strict=True)],
-        accuracy.judge_sums(problem, sums),
+        accuracy.judge_measured(problem, accuracy.measure(sums, terms, spec.unbiased)),
     )
 
 

@@ -35,7 +35,7 @@ class Program(ABC):
     estimators.Sums of that range. The caller adds those of all ranges, finishes them, and writes
     the terms and the offsets into the workspace's Summary. The backward pass then gives the range's
     share of the gradients, and the shares add up to the whole. Nothing falls back on float64 by
-    itself then: that is for the caller, by accuracy.judge_sums and Summary.needs_float64.
+    itself then: that is for the caller, by accuracy.judge_measured and Summary.needs_float64.
     """
 
     workspace_bytes: int

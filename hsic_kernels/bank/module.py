@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from hsic_kernels.core.arrays import Data
 from hsic_kernels.core.fixed_point import MOST_CLASSES, Format
 from hsic_kernels.core.private import is_intercepted
 from hsic_kernels.core.spec import GIVEN, Inputs, Spec
-from hsic_kernels.distributed import Group, gather_rows, processes
 from hsic_kernels.engine.autograd import evaluate, is_eager
 from hsic_kernels.kernels import Kernel
 from hsic_kernels.modules import KernelModule
+from hsic_kernels.sharing import routes
+from hsic_kernels.sharing.group import Group, Peers, processes
+from hsic_kernels.sharing.rows import Rows
 
 # These are no buffers, or DistributedDataParallel would broadcast them at every step.
 _STATE = "queue", "cursor"
@@ -54,6 +57,7 @@ class GramBank(nn.Module):
         shared: Under torch.distributed, every process enqueues the rows of all, and so holds the
             same bank. They must then all make the same calls.
         process_group: The processes that share it. By default, all.
+        equal_shares: Promises that they all pass the same number of rows, as for `gather_rows`.
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Example:
@@ -67,7 +71,7 @@ class GramBank(nn.Module):
     queue: Tensor  # (num_classes, queue_size, feature_dim)
     cursor: Tensor  # The slot of each class's oldest row.
     kernel: KernelModule
-    ignore_index = -100
+    ignore_index, equal_shares = -100, False
     _gram_sum: Tensor | None
     _queues: operators.Queues | None  # None where the back end cannot run, as on the meta device.
     # The kernel, unless its sigma is a tensor. Calling the module is slow beside a small call.
@@ -85,6 +89,7 @@ class GramBank(nn.Module):
         seed: int | None = None,
         shared: bool = True,
         process_group: Group = None,
+        equal_shares: bool = False,
         backend: str = "auto",
     ) -> None:
         super().__init__()
@@ -96,7 +101,7 @@ class GramBank(nn.Module):
             checks.check_count("seed", seed, 0, 2**63 - 1)
         self.kernel, self.backend, self.keep_sum = KernelModule(kernel), backend, keep_sum
         self.shared, self.process_group, self._synchronized = shared, process_group, False
-        self.ignore_index = int(ignore_index)
+        self.ignore_index, self.equal_shares = int(ignore_index), equal_shares
         self.queue = torch.empty(num_classes, queue_size, feature_dim)
         self.cursor = torch.zeros(num_classes, dtype=torch.int64)
         if self.queue.is_meta or (seed is None and not self._is_shared()):
@@ -105,13 +110,15 @@ class GramBank(nn.Module):
             self.queue.normal_(generator=torch.Generator(self.queue.device).manual_seed(seed or 0))
         self.refresh()
 
-    def hsic(self, q: Data, classes: Data | None = None) -> Tensor:
+    def hsic(self, q: Data, classes: Data | None = None, *, gathered: bool = False) -> Tensor:
         """The mean over classes c of the biased HSIC of q with the first slots of queue[c].
 
         Args:
             q: (rows,), (rows, d) or (batch, rows, d), with 2 to queue_size rows of any width.
             classes: (count,), the labels to take the mean over, which are computed afresh. By
                 default, all.
+            gathered: Says that q comes from `gather_rows`, and so is the same in all processes. If
+                they share the bank, they then share out the work too.
 
         Returns:
             A scalar, or (batch,).
@@ -125,6 +132,8 @@ class GramBank(nn.Module):
             checks.check_count("the number of rows of q", rows, 2, size)
         self.synchronize()
         queue, kernel = self.queue, self._plain_kernel or self.kernel()
+        peers = Peers.of(self.process_group) if gathered and self.shared else None
+        run = partial(routes.of_joined, peers=peers) if peers else evaluate
         queues = None if is_intercepted((queue, classes)) else self._queues
         if classes is None and self._gram_sum is not None:
             if queues:
@@ -134,7 +143,7 @@ class GramBank(nn.Module):
             spec = Spec("paired", kernel.spec, GIVEN, False, self.backend)
             if queue.dtype == torch.float64 and not q.is_complex():
                 q = q.double()
-            return evaluate(spec, Inputs(q, matrix, kernel.sigma, None))
+            return run(spec, Inputs(q, matrix, kernel.sigma, None))
         if classes is not None:
             classes = checks.as_tensor("classes", classes, queue)
             checks.check_labels("classes", classes)
@@ -144,7 +153,7 @@ class GramBank(nn.Module):
         if classes is not None or (torch.is_grad_enabled() and (q.requires_grad or learns)):
             queue = (operators.copy_classes if queues else operators.copy)(queue, classes)
         spec = Spec("class_mean", kernel.spec, kernel.spec, False, self.backend)
-        return evaluate(spec, Inputs(q, queue, kernel.sigma, kernel.sigma))
+        return run(spec, Inputs(q, queue, kernel.sigma, kernel.sigma))
 
     def mean_gram(self, rows: int | None = None) -> Tensor:
         """The mean over classes of the centred Gram matrices of the first slots.
@@ -177,13 +186,15 @@ class GramBank(nn.Module):
         """
         features = checks.as_tensor("features", features, self.queue)
         labels = checks.as_tensor("labels", labels, features)
+        features = features.detach()
+        if self._is_shared() and (peers := Peers.of(self.process_group)):
+            # The other checks come after the gather, so that all processes raise.
+            self._check_device("features", features)
+            self.synchronize()
+            own = {"features": features.to(self.queue.dtype), "labels": labels.to(features.device)}
+            features, labels = Rows(own, peers, self.equal_shares).join()
         self.check_features("features", features)
         checks.check_labels("labels", labels, features.shape[0])
-        features = features.detach()
-        if self._is_shared():
-            self.synchronize()
-            features = gather_rows(features.to(self.queue.dtype), self.process_group)
-            labels = gather_rows(labels.to(features.device), self.process_group)
         arguments = self.cursor, features, labels, self.ignore_index
         if is_eager((features, labels)) and self._queues:
             self._queues.enqueue(*arguments)

@@ -94,12 +94,17 @@ def roughness(kernel: KernelSpec, d: int) -> float:
     return max(d / 32, 1.0) if kernel.metric == "distance" else 1.0
 
 
-def judge_sums(problem: Problem, sums: Sums, limits: Limits = FLOAT32) -> tuple[Tensor, Tensor]:
-    """`judge` for each output, from the sums of all ranges of tiles."""
-    estimator = Estimator.of(problem.n, problem.unbiased)
-    terms, products = sums.finish(estimator)[0].T, estimator.scale * sums.counted(estimator)[1].T
-    size = torch.maximum(terms[0].abs(), sums.finish(Estimator.of(problem.n))[0][:, 0])
-    rough_x, rough_y = (roughness(x.kernel, x.d) for x in problem.operands)
-    numbers: list[Any] = [problem.n, size, *terms, *products[1:3], estimator.scale * products[3]]
-    moments = Moments._make([*numbers, rough_x, rough_y])
-    return judge(moments, limits, problem.mode == "cka")
+def measure(sums: Sums, terms: Tensor, unbiased: bool) -> Tensor:
+    """(7, outputs): the Moments from `size` to `squared_terms`, of finished sums of all tiles."""
+    n = sums.rows.shape[2]
+    estimator, size = Estimator.of(n, unbiased), terms[:, 0].abs()
+    if unbiased:
+        size = size.maximum(sums.finish(Estimator.of(n))[0][:, 0])
+    products = estimator.scale * sums.counted(estimator)[1].T
+    return torch.cat([size[None], terms.T, products[1:3], estimator.scale * products[3:]])
+
+
+def judge_measured(problem: Problem, measured: Any, limits: Limits = FLOAT32) -> tuple[Any, Any]:
+    """`judge` for each output, from what `measure` gave, as a tensor or an array."""
+    rough = (roughness(x.kernel, x.d) for x in problem.operands)
+    return judge(Moments._make([problem.n, *measured, *rough]), limits, problem.mode == "cka")

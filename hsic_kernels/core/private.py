@@ -58,6 +58,12 @@ def process_group(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, name))
 
 
+def keep_in_order(library: torch.library.Library, operator: str) -> None:
+    """Has the compiler neither drop nor reorder its calls. An older torch cannot be told so."""
+    if hasattr(library, "_register_effectful_op"):
+        library._register_effectful_op(operator, cast(Any, torch.library).EffectType.ORDERED)
+
+
 def _public_stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 

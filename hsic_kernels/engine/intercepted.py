@@ -75,7 +75,7 @@ def _normalised(inputs: Inputs) -> Inputs:
     return Inputs(as_batch(x), None if y is None else as_batch(y), *sigmas)
 
 
-def _capacity(spec: Spec, inputs: Inputs, needs: Needs) -> int:
+def capacity_for(spec: Spec, inputs: Inputs, needs: Needs) -> int:
     """The bytes to keep for the backward pass. Too few cost time, and never change the result."""
     if not any(needs) or private.in_func_transform() or inputs.x.is_meta:
         return 0
@@ -121,7 +121,7 @@ class _Evaluate(torch.autograd.Function):
         # Inside vmap, a tensor does not show whether one outside of it needs a gradient.
         needs = tuple(ctx.needs_input_grad[-4:]) if ctx.transformed else ctx.needs
         found = _Gradients.apply(ctx.spec, needs, ctx.transformed, grad_output, *ctx.saved_tensors)
-        return None, None, None, *_spread(found, needs)
+        return None, None, None, *spread(found, needs)
 
 
 class _Gradients(torch.autograd.Function):
@@ -146,7 +146,7 @@ class _Gradients(torch.autograd.Function):
         vjp = _functional_vjp if ctx.transformed else _vjp
 
         def output(*wanted: Tensor) -> tuple[Tensor]:
-            chosen = zip(_spread(wanted, ctx.needs), inputs, strict=True)
+            chosen = zip(spread(wanted, ctx.needs), inputs, strict=True)
             given: list[Any] = [old if new is None else new for new, old in chosen]
             return (derivatives.output(ctx.spec, Inputs(*given)).to(grad_output.dtype),)
 
@@ -155,10 +155,10 @@ class _Gradients(torch.autograd.Function):
 
         wanted = [t for t, need in zip(inputs, ctx.needs, strict=True) if need]
         to_weight, *found = vjp(first, [grad_output, *wanted], directions)
-        return None, None, None, to_weight, None, *_spread(found, ctx.needs)
+        return None, None, None, to_weight, None, *spread(found, ctx.needs)
 
 
-def _spread(found: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
+def spread(found: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
     remaining = iter(found)
     return [next(remaining) if need else None for need in needs]
 
@@ -186,7 +186,7 @@ def _differentiable(revision: str, *rest: Any) -> Tensor:
     # A back end that cannot run is an error for tensors without data too.
     backends.choose(spec.backend, inputs.x.device, spec.kernel_x, spec.kernel_y, check=False)
     needs = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in inputs)
-    return cast(Tensor, _Evaluate.apply(spec, needs, _capacity(spec, inputs, needs), *inputs)[0])
+    return cast(Tensor, _Evaluate.apply(spec, needs, capacity_for(spec, inputs, needs), *inputs)[0])
 
 
 evaluate = composite(f"evaluate(str revision, {INPUTS_SCHEMA}, {SPEC_SCHEMA}) -> Tensor")(

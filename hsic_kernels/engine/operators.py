@@ -90,12 +90,16 @@ def backward(
     ):
         raise ValueError(f"grad_output must have the output's shape {plan.shape}, type and device")
     if kept is not None and _fits(plan, kept) and trust.may_read(kept, plan.backend):
-        # A hook on saved tensors may have moved the bytes.
-        workspace = kept if kept.is_contiguous() and kept.data_ptr() % 16 == 0 else kept.clone()
+        workspace = aligned(kept)
     else:
         plan.forward(inputs, workspace := plan.program.new_workspace(inputs.x))
     found = [t for t in plan.backward(inputs, workspace, grad_output) if t is not None]
     return [gradient.to(t.dtype) for gradient, t in zip(found, wanted, strict=True)]
+
+
+def aligned(kept: Tensor) -> Tensor:
+    """A hook on saved tensors may have moved the bytes."""
+    return kept if kept.is_contiguous() and kept.data_ptr() % 16 == 0 else kept.clone()
 
 
 def _fits(plan: Plan, kept: Tensor) -> bool:

@@ -56,9 +56,9 @@ def remember(key: Hashable, plan: "Plan") -> "Plan":
     return plan
 
 
-def plan_for(spec: Spec, inputs: Inputs, needs: Needs) -> "Plan":
-    key = key_of(spec, inputs, needs)
-    return CACHE.get(key) or remember(key, Plan(spec, inputs, needs))
+def plan_for(spec: Spec, inputs: Inputs, needs: Needs, tiles: TileRange | None = None) -> "Plan":
+    key = key_of(spec, inputs, needs), tiles
+    return CACHE.get(key) or remember(key, Plan(spec, inputs, needs, tiles=tiles))
 
 
 class Plan:

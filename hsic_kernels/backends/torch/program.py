@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.base import Gradients, Program
+from hsic_kernels.backends.base import BLOCK_STEP, Gradients, Program
 from hsic_kernels.backends.torch.distances import clear_diagonal, part
 from hsic_kernels.backends.torch.matrices import Matrices, Median, Schedule
 from hsic_kernels.backends.torch.median import Span
@@ -50,7 +50,10 @@ class TileProgram(Program):
         super().__init__(problem)
         n, operands = problem.n, problem.operands
         self._estimator, self._looks = Estimator.of(n, problem.unbiased), looks
-        self._side, sample = _even_part(n, math.isqrt(entries)), min(n, bandwidth.MOST_ROWS)
+        most = math.isqrt(entries)
+        if problem.tiles:  # With fewer strips, the ranges would be uneven.
+            most = min(most, max(-(-n // math.ceil(4 * problem.tiles.parts**0.5)), BLOCK_STEP))
+        self._side, sample = _even_part(n, most), min(n, bandwidth.MOST_ROWS)
         members = max(entries // (self._side * max(self._side, *(x.d for x in operands))), 1)
         self._strips, self._runs = _cut(n, self._side), _cut(problem.outputs, members)
         self._differentiated = [side for side, x in enumerate(operands) if x.is_differentiated]
@@ -59,7 +62,7 @@ class TileProgram(Program):
             _cut(x.members, members) if x.members == 1 or self._averages(side) else None
             for side, x in enumerate(operands)
         ]
-        sample_spans = list(combinations_with_replacement(_cut(sample, math.isqrt(entries)), 2))
+        sample_spans = list(combinations_with_replacement(_cut(sample, most), 2))
         self._schedules = [
             self._schedule(side, x, sample_spans, entries) for side, x in enumerate(operands)
         ]

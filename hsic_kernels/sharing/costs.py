@@ -1,0 +1,104 @@
+"""The choice of how to share out a call, by what the busiest process would spend.
+
+Costs are in float32 multiply-adds. They follow from the sizes alone, so all processes choose alike.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+from torch import Tensor, is_grad_enabled
+
+from hsic_kernels.backends.base import BLOCK_STEP
+from hsic_kernels.core.bandwidth import MOST_ROWS
+from hsic_kernels.core.spec import GIVEN, LINEAR, Inputs, Spec, batch_shape
+
+# whole: every process does all the work.
+# members: each takes some members of a batch.
+# classes: each takes some classes of a bank.
+# tiles: each takes a range of the tiles of the Gram matrices.
+# covariances: each takes the products of its own rows, which are never gathered.
+Route = Literal["whole", "members", "classes", "tiles", "covariances"]
+
+
+class Prices(NamedTuple):
+    exchange: float  # A small collective between two processes, with the calls around it.
+    byte: float  # Sending one.
+
+
+# Those of the CPU are fitted to benchmarks/global_batch.py. A GPU's are estimates: 100 µs and
+# 50 GB/s, beside 5e13 multiply-adds a second.
+CPU, GPU = Prices(1.5e7, 30), Prices(5e9, 1000)
+# What each route adds to the whole call, in small collectives.
+_EXCHANGES = {"members": 4, "classes": 4, "tiles": 8, "covariances": 6}
+_PADDING = 32  # What a pair costs besides its products, as a number of columns.
+_UNEVEN = 1.1  # The largest range of tiles, over the mean one.
+_FLOAT64 = 2  # The cost of a multiply-add in that type.
+
+
+def choose(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None = None) -> Route:
+    """For `size` processes. With `shares`, the inputs have only this process's rows so far."""
+    costs = estimate(spec, inputs, size, shares)
+    best: Route = "whole"
+    for route, cost in costs.items():
+        if cost < costs[best]:
+            best = route
+    return best
+
+
+def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) -> dict[Route, float]:
+    """The cost of forward plus backward, by each route that can serve."""
+    x, y, *sigmas = inputs
+    (members_x, n, width_x), (members_y, _, width_y) = batch_shape(x), batch_shape(y)
+    n, prices = sum(shares) if shares else n, CPU if x.is_cpu else GPU
+    is_mean, is_cka = spec.mode == "class_mean", spec.mode == "cka"
+    outputs = members_x if is_mean else max(members_x, members_y)
+    if members_x == 0 or members_y == 0:
+        return {"whole": 0}
+
+    # For all members of x and of y: their tiles, and their median rule.
+    tiles, medians = [], []
+    for t, kernel, sigma in zip((x, y), (spec.kernel_x, spec.kernel_y), sigmas, strict=True):
+        members, _, d = batch_shape(t)
+        d = 0 if kernel == GIVEN else d
+        tiles.append(members * n * n * (d + _PADDING + d * _needs_grad(t)))
+        by_median = kernel.metric == "distance" and sigma is None
+        medians.append(by_median * members * min(n, MOST_ROWS) ** 2 * (d + _PADDING) * 0.6)
+    sides = [tiles[0] + medians[0], tiles[1] + medians[1]]
+    costs: dict[Route, float] = {}
+
+    # An input that all outputs of CKA share is repeated for them, which a range cannot do.
+    if not (is_cka and members_x != members_y):
+        strips = (n + BLOCK_STEP - 1) // BLOCK_STEP
+        part = min(_UNEVEN / size + 1 / max(strips * strips, 1), 1)
+        costs["tiles"] = part * sum(tiles) + sum(medians) + prices.byte * 64 * n * outputs
+
+    if spec.kernel_x == spec.kernel_y == LINEAR and not (is_cka and spec.unbiased):
+        pairs = members_x * members_y if is_mean else outputs
+        entries = pairs * width_x * width_y
+        entries += is_cka * (members_x * width_x**2 + members_y * width_y**2)
+        products = 3 * _FLOAT64 * entries
+        if n * products < sum(sides):
+            sides = [n * products * side / sum(sides) for side in sides]
+        if shares and not is_mean:
+            saved = _gathered_bytes(x, n) + _gathered_bytes(y, n)
+            costs["covariances"] = 2 * max(shares) * products + prices.byte * (32 * entries - saved)
+
+    if outputs > 1:
+        part = -(-outputs // size) / outputs
+        costs["members"] = sides[0] * (part if members_x > 1 else 1)
+        costs["members"] += sides[1] * (part if members_y > 1 and not is_mean else 1)
+    if is_mean and members_y >= size:
+        costs["classes"] = sides[0] + sides[1] * -(-members_y // size) / members_y
+
+    latency = prices.exchange * max(math.log2(size), 1)
+    shared = {route: cost + _EXCHANGES[route] * latency for route, cost in costs.items()}
+    return {"whole": sum(sides), **shared}
+
+
+def _gathered_bytes(x: Tensor, n: int) -> int:
+    members, _, d = batch_shape(x)
+    return members * n * d * x.itemsize * (1 + _needs_grad(x))
+
+
+def _needs_grad(x: Tensor) -> int:
+    return 1 if x.requires_grad and is_grad_enabled() else 0

@@ -1,0 +1,56 @@
+"""The rows that each process has of a global batch."""
+
+from torch import Tensor
+
+from hsic_kernels.core import checks
+from hsic_kernels.sharing import agreement, collectives
+from hsic_kernels.sharing.group import Peers, row_axis
+
+
+class Rows:
+    """One or two tensors of every process, which are checked to differ in nothing but their rows.
+
+    `named` has them under the names that errors call them by. If they are `paired`, they must have
+    the same number of rows in each process. With `equal_shares`, nothing is asked of the others
+    yet, and the first gather checks that promise.
+    """
+
+    def __init__(
+        self, named: dict[str, Tensor], peers: Peers, equal_shares: bool, paired: bool = True
+    ) -> None:
+        self.own, self.peers = list(named.values()), peers
+        description = agreement.describe(self.own)
+        self._promise = description if equal_shares else None
+        if equal_shares:
+            table = [description] * peers.size
+        else:
+            table = collectives.compare(self.own[0].detach(), description, peers.name).tolist()
+        # For each tensor, the number of rows in each process.
+        self.shares = [[row[at * agreement.FIELDS] for row in table] for at in range(len(named))]
+        try:
+            for argument, x in named.items():
+                checks.check_features(argument, x)
+            if paired and self.shares[0] != self.shares[-1]:
+                raise ValueError(
+                    f"{' and '.join(named)} must have the same number of rows in each process, "
+                    f"got {self.shares[0]} and {self.shares[-1]}"
+                )
+        except ValueError:
+            if equal_shares:  # The fault may be this process's alone, and the others are waiting.
+                self._gather(self.own[0].new_empty(0), [0] * peers.size)
+            raise
+
+    def join(self) -> list[Tensor]:
+        """Each tensor, with the rows of all processes in the order of their ranks."""
+        return [self._gather(x, shares) for x, shares in zip(self.own, self.shares, strict=True)]
+
+    def first_row(self, index: int) -> Tensor:
+        """Of one joined tensor, with no gradient. It keeps its dimension."""
+        x, shares = self.own[index].detach(), [min(rows, 1) for rows in self.shares[index]]
+        firsts = self._gather(x.narrow(row_axis(x), 0, shares[self.peers.rank]), shares)
+        return firsts[:, :1] if x.dim() == 3 else firsts[:1]
+
+    def _gather(self, x: Tensor, shares: list[int]) -> Tensor:
+        promise, self._promise = self._promise, None
+        joined: Tensor = collectives.gather(x, shares, promise, self.peers.name)
+        return joined
