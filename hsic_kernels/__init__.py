@@ -1,11 +1,21 @@
-"""Fused HSIC for PyTorch, with Gaussian, IMQ and linear kernels."""
+"""Fused HSIC, CKA and MMD for PyTorch."""
 
 from hsic_kernels import dropin, reference
 from hsic_kernels.backends import describe_backend
 from hsic_kernels.bank import GramBank
 from hsic_kernels.distributed import gather_rows
 from hsic_kernels.functional import cka, conditional_hsic, gram, hsic, median_bandwidth, mmd
-from hsic_kernels.kernels import IMQ, Gaussian, Kernel, Linear
+from hsic_kernels.kernels import (
+    IMQ,
+    Delta,
+    Distance,
+    Gaussian,
+    Kernel,
+    Linear,
+    Matern,
+    Precomputed,
+    Radial,
+)
 from hsic_kernels.modules import HSICLoss, KernelModule
 from hsic_kernels.similarity.pairwise import pairwise_cka
 from hsic_kernels.similarity.streaming import StreamingCKA
@@ -15,12 +25,17 @@ __version__ = "0.4.0"
 
 __all__ = [
     "IMQ",
+    "Delta",
+    "Distance",
     "Gaussian",
     "GramBank",
     "HSICLoss",
     "Kernel",
     "KernelModule",
     "Linear",
+    "Matern",
+    "Precomputed",
+    "Radial",
     "StreamingCKA",
     "cka",
     "conditional_hsic",

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from hsic_kernels.core import two_samples
+from hsic_kernels.core import checks, two_samples
 from hsic_kernels.core.arrays import Data
 from hsic_kernels.core.checks import kernel_spec
-from hsic_kernels.core.spec import Inputs, Mode, Spec
+from hsic_kernels.core.spec import DISTANCE, Inputs, Mode, Spec, promoted_type, with_float64
 from hsic_kernels.engine.autograd import evaluate
 from hsic_kernels.kernels import Gaussian, Kernel, Linear
 from hsic_kernels.sharing import routes
@@ -158,6 +158,7 @@ def mmd(
         >>> mmd(x, y, Linear())  # The squared distance between the means.
         tensor(9.)
     """
+    checks.check_has_rows("mmd", kernel)
     peers = Peers.of(process_group) if global_batch else None
     if peers:
         x, y = routes.rows_of(x, y, peers, equal_shares, paired=False).join()
@@ -207,6 +208,11 @@ def gram(
     """
     both = kernel_spec("kernel", kernel)
     spec = Spec("centered_gram" if centered else "gram", both, both, False, backend)
+    if both == DISTANCE:  # Distances have no bounds, and a matrix is not redone in float64.
+        x = checks.as_tensor("x", x)
+        return evaluate(spec, Inputs(with_float64(x).double(), None, None, None)).to(
+            x.device, promoted_type(x)
+        )
     return evaluate(spec, Inputs(x, None, kernel.sigma, None))
 
 

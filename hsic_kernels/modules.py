@@ -1,5 +1,7 @@
 """torch.nn modules."""
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from hsic_kernels import backends
@@ -16,7 +18,7 @@ class KernelModule(nn.Module):
     buffer, so that optimisers, state_dict and .to() find it.
 
     Args:
-        kernel: Gaussian, IMQ or Linear.
+        kernel: Any kernel.
 
     Example:
         >>> import torch
@@ -35,11 +37,13 @@ class KernelModule(nn.Module):
             self.sigma = sigma
         else:
             self.register_buffer("sigma", sigma if isinstance(sigma, Tensor) else None)
-        self._kernel = kernel if self.sigma is None else type(kernel)()
+        self._kernel = kernel
+        if self.sigma is not None and isinstance(kernel, Radial):
+            self._kernel = replace(kernel, sigma=None)
 
     def forward(self) -> Kernel:
         if self.sigma is not None and isinstance(self._kernel, Radial):
-            return type(self._kernel)(self.sigma)
+            return replace(self._kernel, sigma=self.sigma)
         return self._kernel
 
     def extra_repr(self) -> str:

@@ -9,7 +9,16 @@ from torch import Tensor
 from hsic_kernels.core import bandwidth, checks
 from hsic_kernels.core.arrays import Data
 from hsic_kernels.core.estimators import NOTHING_LEFT
-from hsic_kernels.kernels import IMQ, Gaussian, Kernel, Linear
+from hsic_kernels.kernels import (
+    Delta,
+    Distance,
+    Gaussian,
+    Kernel,
+    Linear,
+    Matern,
+    Precomputed,
+    Radial,
+)
 
 
 def squared_distances(x: Tensor) -> Tensor:
@@ -37,7 +46,17 @@ def _rows(x: Data) -> Tensor:
 
 def _matrix(x: Data, kernel: Kernel, for_centring: bool) -> Tensor:
     """K. For centring, it is K up to what that removes, in the form that keeps the most digits."""
+    if isinstance(kernel, Delta):
+        labels = checks.as_tensor("x", x)
+        labels = labels[:, None] if labels.dim() == 1 else labels
+        equal = (labels[..., :, None, :] == labels[..., None, :, :]).all(-1)
+        return equal + 0 * _rows(x).sum(-1, keepdim=True)
     x = _rows(x)
+    if isinstance(kernel, Precomputed):
+        k = (x + x.mT) / 2
+        return k - k.detach().flatten(-2).median(-1).values[..., None, None] * for_centring
+    if isinstance(kernel, Distance):
+        return -_root(squared_distances(x))
     if isinstance(kernel, Linear):
         if for_centring:  # Products of large IDs or time stamps would round their differences away.
             x = x - x.detach().sort(-2).values[..., x.shape[-2] // 2, None, :]
@@ -47,14 +66,32 @@ def _matrix(x: Data, kernel: Kernel, for_centring: bool) -> Tensor:
         sigma = torch.stack([median_sigma(rows) for rows in x.reshape(-1, *x.shape[-2:])])
     sigma = torch.as_tensor(sigma, dtype=torch.float64, device=x.device)
     s = squared_distances(x) / sigma.reshape((-1, 1, 1) if x.dim() == 3 else ()) ** 2
-    if kernel.spec in (Gaussian.spec, IMQ.spec):
-        log = -s / 2 if kernel.spec == Gaussian.spec else -torch.log1p(s) / 2
-        k, less_one = torch.exp(log), torch.expm1(log)
-    else:
-        k, less_one = kernel.value(s), kernel.value_less_one(s)
-    # A wide kernel is 1 minus very little, and centring removes the 1.
-    wide = k.detach().mean((-1, -2), keepdim=True) > 0.75
-    return torch.where(wide, less_one, k) if for_centring else k
+    terms = []
+    for scale in kernel.scales:
+        k, less_one = _function(kernel, s / scale**2)
+        # A wide kernel is 1 minus very little, and centring removes the 1.
+        wide = k.detach().mean((-1, -2), keepdim=True) > 0.75
+        terms.append(torch.where(wide, less_one, k) if for_centring else k)
+    return torch.stack(terms).mean(0)
+
+
+def _root(s: Tensor) -> Tensor:
+    """Its gradient at 0 is 0."""
+    return s.masked_fill(s == 0, 1).sqrt() * (s != 0)
+
+
+def _function(kernel: Radial, s: Tensor) -> tuple[Tensor, Tensor]:
+    """f(s) and f(s) - 1."""
+    name = kernel.spec.function
+    if name in ("gaussian", "imq"):
+        log = -s / 2 if name == "gaussian" else -torch.log1p(s) / 2
+        return torch.exp(log), torch.expm1(log)
+    if isinstance(kernel, Matern) and name == "matern":
+        t = _root(2 * kernel.nu * s)
+        rest = {0.5: 0 * t, 1.5: t, 2.5: t + t * t / 3}[kernel.nu]
+        return (1 + rest) * torch.exp(-t), torch.expm1(-t) + rest * torch.exp(-t)
+    s = torch.where(s == 0, s.detach(), s)  # The function may be steep there.
+    return kernel.value(s), kernel.value_less_one(s)
 
 
 def gram(x: Data, kernel: Kernel = Gaussian(), *, centered: bool = False) -> Tensor:

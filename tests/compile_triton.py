@@ -18,7 +18,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
-from hsic_kernels import Gaussian, GramBank, Linear, cka, conditional_hsic, gram, hsic
+from hsic_kernels import (
+    Delta,
+    Distance,
+    Gaussian,
+    GramBank,
+    Linear,
+    Matern,
+    Precomputed,
+    cka,
+    conditional_hsic,
+    gram,
+    hsic,
+)
 from hsic_kernels.backends import BACKENDS
 from hsic_kernels.backends.triton import TritonBackend, bank, launch, program
 from hsic_kernels.backends.triton.settings import LARGE, TABLE, look_up
@@ -91,7 +103,30 @@ def parse_only():
     launch.run, launch.COMPILED = parse, {}
     with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
         every_launch(100, [torch.float32] * 2, True)
+        for call in OTHER_KERNELS.values():
+            with_gradients(call)
     print(f"Triton {triton.__version__} takes the source of {len(names)} kernels.")
+
+
+def with_gradients(call):
+    call(*(torch.empty(2, 100, 100, requires_grad=True) for _ in range(2))).sum().backward()
+
+
+def with_a_bank(x, y):
+    queues = GramBank(2, 100, 100, Distance(), keep_sum=True, backend="triton")
+    queues.enqueue(y[0], torch.zeros(100, dtype=torch.int64))
+    return queues.hsic(x)
+
+
+# Each of these compiles kernels of its own.
+OTHER_KERNELS = {
+    "scales": lambda x, y: hsic(x, y, Gaussian(1.0, (0.25, 0.5, 1, 2, 4)), backend="triton"),
+    "labels": lambda x, y: hsic(x, y, Matern(nu=2.5), Delta(), backend="triton"),
+    "laplacian": lambda x, y: cka(x, y, Matern(1.0, 0.5), Matern(1.0), backend="triton"),
+    "classes": lambda x, y: conditional_hsic(x[0], y, Matern(1.0), backend="triton"),
+    "distance": with_a_bank,
+    "precomputed": lambda x, y: cka(x, y, Precomputed(), Gaussian(1.0), backend="triton"),
+}
 
 
 def every_launch(n, types, every_kernel, members=2, d=40):
@@ -155,6 +190,16 @@ def check(architecture, types, only):
     lines = [inspect(*entry, architecture) for entry in backend.compiled.values()]
     if len(backend.compiled) > before:
         lines.append((f"COMPILED AGAIN for other sizes: the last {len(lines) - before}", False))
+    return report(lines)
+
+
+def check_other_kernel(architecture, name):
+    backend = CompileOnly(architecture)
+    with_gradients(OTHER_KERNELS[name])
+    return report([inspect(*entry, architecture) for entry in backend.compiled.values()])
+
+
+def report(lines):
     print("\n".join(line for line, _ in lines), flush=True)
     return all(passed for _, passed in lines)
 
@@ -163,11 +208,21 @@ def check(architecture, types, only):
 @click.option("--architecture", "architectures", type=int, multiple=True, default=tuple(TABLE))
 @click.option("--types", multiple=True, help="Of x and y, as float16 or float32,int64.")
 @click.option(
+    "--kernel",
+    "kernels",
+    type=click.Choice(list(OTHER_KERNELS)),
+    multiple=True,
+    help="Only the launches of a call with this kernel.",
+)
+@click.option(
     "--parse", is_flag=True, help="Only see that this release of Triton takes the source."
 )
-def main(architectures, types, parse):
+def main(architectures, types, kernels, parse):
     if parse:
         return parse_only()
+    if kernels:
+        results = [check_other_kernel(number, name) for number in architectures for name in kernels]
+        sys.exit(not all(results))
     # The other kernels' settings are the same for both types.
     plans = [(names, None) for names in types] or [("float32", None), ("bfloat16", MULTIPLYING)]
     results = [

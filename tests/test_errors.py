@@ -50,19 +50,19 @@ CASES = [
     (
         lambda: hsic(X, X, "rbf"),
         TypeError,
-        "kernel must be Gaussian(), IMQ() or Linear(), got 'rbf'",
+        "kernel must be a kernel, such as Gaussian(), got 'rbf'",
     ),
     (
         lambda: hsic(X, X, Linear(), IMQ),
         TypeError,
-        "kernel_y must be Gaussian(), IMQ() or Linear()",
+        "kernel_y must be a kernel, such as Gaussian()",
     ),
     (lambda: hsic(X, X, backend="gpu"), ValueError, "'cpp', 'triton', 'cuda', 'torch', got 'gpu'"),
     (lambda: hsic(X, X, backend=None), ValueError, "backend must be one of"),
     (lambda: gram(META, backend="cuda"), RuntimeError, "backend='cuda' cannot run: "),
     (lambda: hsic(META, META, backend="cpp"), RuntimeError, "backend='cpp' cannot run: it runs on"),
     (lambda: HSICLoss(backend="gpu"), ValueError, "backend must be one of"),
-    (lambda: HSICLoss(2.0), TypeError, "kernel must be Gaussian(), IMQ() or Linear(), got 2.0"),
+    (lambda: HSICLoss(2.0), TypeError, "kernel must be a kernel, such as Gaussian(), got 2.0"),
     (lambda: Gaussian("2"), TypeError, "sigma must be a number, a tensor or None, got '2'"),
     (
         lambda: gram(X, IMQ(torch.ones(3))),

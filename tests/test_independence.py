@@ -180,7 +180,7 @@ def test_anything_array_like():
         (range(4), {"method": "exact"}, ValueError, "method must be"),
         (range(4), {"permutations": 0}, ValueError, "permutations must be at least 1"),
         (range(4), {"seed": -1}, ValueError, "seed must be at least 0"),
-        (range(4), {"kernel_y": "rbf"}, TypeError, "kernel_y must be Gaussian"),
+        (range(4), {"kernel_y": "rbf"}, TypeError, "kernel_y must be a kernel"),
     ],
 )
 def test_errors(x, options, error, message):

@@ -7,8 +7,7 @@
 
 namespace hsic {
 
-// `count` members, each of n rows of d adjacent numbers. Strides count elements. A given matrix
-// is float64.
+// `count` members, each of n rows of d adjacent numbers. Strides count elements.
 struct Input {
   const void* data;
   Index count, n, d, batch_stride, row_stride;
@@ -21,6 +20,8 @@ struct Input {
     return static_cast<const T*>(data) + member * batch_stride;
   }
   bool given() const { return kernel.given(); }
+  // The columns that go into products.
+  Index depth() const { return given() ? 0 : d; }
   double bandwidth(Index member) const { return sigma ? sigma[member * sigma_stride] : 1.0; }
 };
 

@@ -94,7 +94,7 @@ class Call {
     bool found = false;
     for (int side = 0; side < problem_.sides(); ++side) {
       const Operand& x = problem_.operands[side];
-      if (x.type != Storage::float64 || x.kernel.given()) continue;
+      if (x.type != Storage::float64 || x.kernel.metric == Metric::given) continue;
       const double* const numbers = static_cast<const double*>(data_[side].rows);
       for (Index i = 0, end = (x.batch_stride ? x.count : 1) * x.n * x.d; i < end; ++i)
         found |= std::abs(numbers[i]) > 0x1p24;
@@ -107,7 +107,7 @@ class Call {
     for (int side = 0; side < problem_.sides(); ++side) {
       const Operand& x = problem_.operands[side];
       const Data& data = data_[side];
-      const auto load = x.kernel.given() ? load_input<double> : load_input<T>;
+      const auto load = x.kernel.metric == Metric::given ? load_input<double> : load_input<T>;
       Input& input = inputs_[side] = load(x, data.rows, resources_.threads, copies_[side]);
       if (x.bandwidth != Bandwidth::none) input.sigma = data.sigmas ? data.sigmas : &data.sigma;
       if (x.by_median()) input.sigma = at<double>(program_.layout.sigmas[side]);

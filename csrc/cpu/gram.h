@@ -39,25 +39,6 @@ void centre_matrix(T* matrix, Index n, const Estimator& centring, ThreadPool thr
   });
 }
 
-// Into a matrix of n columns, and into the mirror image's place if the tile is `mirrored`.
-template <class T>
-void write_tile(const Tile& tile, const T* values, Index n, T* matrix, bool mirrored) {
-  for (Index i = 0; i < tile.rows.size; ++i)
-    std::copy_n(values + i * kTile, tile.cols.size,
-                matrix + (tile.rows.begin + i) * n + tile.cols.begin);
-  if (!mirrored) return;
-  for (Index j = 0; j < tile.cols.size; j += kLanes<T>) {
-    T* const to = matrix + (tile.cols.begin + j) * n + tile.rows.begin;
-    if (j + kLanes<T> <= tile.cols.size) {
-      for (Index i = 0; i < kTile; i += kLanes<T>)
-        copy_transposed(values + i * kTile + j, kTile, to + i, n);
-    } else {
-      for (Index k = 0; j + k < tile.cols.size; ++k)
-        for (Index i = 0; i < kTile; ++i) to[k * n + i] = values[i * kTile + j + k];
-    }
-  }
-}
-
 // There is no `centring` for the plain matrix.
 template <class T>
 void gram_forward(const Input& input, const std::optional<Estimator>& centring, Resources resources,

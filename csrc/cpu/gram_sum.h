@@ -27,7 +27,7 @@ class GramSum {
     Wide g = distances / 2;
     const Wide s = at_most(distances * bank_.inverse * bank_.inverse, splat(0x1p1000));
     with_kernel_function(bank_.kernel, [&](auto function) {
-      g = distances * 0 - function.template at<double>(s, true).value;
+      g = distances * 0 - function.template at<double>(s, kMostScales).value;
     });
     g *= to_units_;
     g = g < ceiling_ ? at_least(g, Wide{}) : splat(ceiling_);

@@ -18,10 +18,10 @@ class InnerProducts {
         // A paired product is exact on the scale of the norms, which is all that a distance can be.
         // The inner product of a short row and a long one would lose digits.
         paired_(has_spare_adders() && !input.kernel.linear()),
-        packed_(grid.block_strips(), kHeader + Panels<T>::size_for(kTile, input.d)) {}
+        packed_(grid.block_strips(), kHeader + Panels<T>::size_for(kTile, input.depth())) {}
 
   static Index bytes(const Input& input, Grid grid) {
-    return grid.block_strips() * kTile * (input.d + 3) * sizeof(T);
+    return grid.block_strips() * kTile * (input.depth() + 3) * sizeof(T);
   }
 
   // Makes ready for the tiles of one block, of the member that the frame has selected.

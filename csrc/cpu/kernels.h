@@ -61,6 +61,15 @@ struct VectorLanes {
   }
 
   template <class T>
+  static HSIC_INLINE Vec<T> below(Vec<T> v, T limit, Vec<T> a, Vec<T> b) {
+    return v < limit ? a : b;
+  }
+
+  template <class T>
+  static HSIC_INLINE Bundle<T> below(Bundle<T> v, T limit, Bundle<T> a, Bundle<T> b) {
+    return Bundle<T>::of([&](int i) { return below(v.parts[i], limit, a.parts[i], b.parts[i]); });
+  }
+  template <class T>
   static HSIC_INLINE Bundle<T> root(Bundle<T> v) {
     return Bundle<T>::of([&](int i) { return root<T>(v.parts[i]); });
   }
@@ -71,7 +80,7 @@ struct VectorLanes {
 };
 
 template <class F>
-void with_kernel_function(Kernel kernel, F body) {
+void with_kernel_function(const Kernel& kernel, F body) {
   with_function<VectorLanes>(kernel, body);
 }
 

@@ -20,7 +20,8 @@ class Pairs : public InnerProducts<T> {
   static constexpr T kTiny = 1 / (Frame<T>::kFar * Frame<T>::kFar);
 
   Pairs(const Input& input, Grid grid, bool centred)
-      : InnerProducts<T>(input, grid, centred), plain_distances_(!input.sigma) {}
+      : InnerProducts<T>(input, grid, centred),
+        harmless_(input.sigma ? input.kernel.harmless : -1) {}
 
   // Writes one tile of the block that was last packed.
   void compute(const Tile& tile, T* out) const {
@@ -33,7 +34,7 @@ class Pairs : public InnerProducts<T> {
     const T to_s = T(frame.to_s());
     // Close to the centre on the scale of sigma, the lost digits are below a kernel's own rounding.
     // Plain distances have no such scale.
-    const T harmless = plain_distances_ ? -1 : T(std::min(4 / frame.to_s(), 1e30));
+    const T harmless = T(std::min(harmless_ / frame.to_s(), 1e30));
     Bits<T> any{};
     const auto convert = [&](auto may_be_near) __attribute__((always_inline)) {
       each_vector<T>(tile, [&, out, to_s](Index i, Index j, Index at) {
@@ -64,7 +65,7 @@ class Pairs : public InnerProducts<T> {
         });
   }
 
-  bool plain_distances_;
+  double harmless_;
 };
 
 }  // namespace hsic

@@ -2,6 +2,7 @@
 //
 //   dx_i = -2/sigma² sum over j of W_ij (x_i - x_j),  dsigma = sum of W∘s / sigma,  W = G∘slope
 //   dx_i = 2 sum over j of G_ij x_j                   for the linear kernel
+//   dK = G                                            for a precomputed matrix
 //
 // Block by block, in two steps. `add` computes each tile of W once. `apply` then gives each strip
 // of rows to one thread, for the product W X, which reads a tile as it is for its rows and
@@ -32,18 +33,19 @@ template <class T>
 class Pullback {
  public:
   Pullback(const Input& input, Gradient gradient, Grid grid)
-      : linear_(input.kernel.linear()),
+      : linear_(!input.kernel.radial()),
+        given_(input.given()),
         to_rows_(gradient.data),
         to_sigma_(gradient.sigma),
         weights_(gradient.wanted() ? grid.block_tiles() * kTileSize : 0),
-        columns_(grid.block_strips() * divide_up(input.d, kTile),
+        columns_(grid.block_strips() * divide_up(input.depth(), kTile),
                  Panels<T>::size_for(std::min(input.d, kTile), kTile)),
         near_(to_rows_ && !linear_ ? grid.block_tiles() * kTileSize : 0),
         summaries_(gradient.wanted() ? grid.block_tiles() : 0) {}
 
   static Index bytes(const Input& input, Grid grid) {
     const Index rows = grid.block_strips() * kTile;
-    return (rows * input.d + 2 * grid.block_tiles() * kTileSize) * sizeof(T);
+    return (rows * input.depth() + 2 * grid.block_tiles() * kTileSize) * sizeof(T);
   }
 
   // The margin of `g` must be clear. `pairs` and `slopes` are from Reader::read.
@@ -63,6 +65,9 @@ class Pullback {
       for (Index t = 0; t < block.tiles(); ++t)
         totals.sigma[member] += factor * summaries_[t].sigma / frame.sigma();
     if (!to_rows_) return;
+    if (given_)
+      return write_weights(block, factor, frame.n(), totals.data + member * frame.n() * frame.n(),
+                           thread_pool);
     double* const row_sums = &totals.row_sums[member * frame.n()];
     if (!linear_) collect_row_sums(block, row_sums);
     const Job job{block, frame, totals.data + member * frame.n() * frame.d(), row_sums,
@@ -101,6 +106,17 @@ class Pullback {
   };
 
   T* weights(const Tile& tile) const { return &weights_[tile.index * kTileSize]; }
+
+  void write_weights(const Block& block, double factor, Index n, T* matrix,
+                     ThreadPool thread_pool) const {
+    thread_pool.for_each(block.tiles(), [&](Index t) {
+      const Tile tile = block.tile(t);
+      T* const w = weights(tile);
+      each_vector<double>(
+          tile, [=](Index, Index, Index at) { store_wide(w + at, factor * load_wide(w + at)); });
+      write_tile(tile, w, n, matrix, !tile.diagonal());
+    });
+  }
 
   // X is packed in pieces of one strip and one tile of features.
   static Panels<T> panels(T* piece) { return {piece, Panels<T>::stride_for(kTile)}; }
@@ -264,7 +280,7 @@ class Pullback {
     return wrote;
   }
 
-  bool linear_, to_rows_, to_sigma_;
+  bool linear_, given_, to_rows_, to_sigma_;
   Buffer<T> weights_;
   PanelCache<T> columns_;
   Buffer<T> near_;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "matrices.h"
 #include "pairs.h"
 
 namespace hsic {
@@ -35,8 +36,9 @@ class Reader {
     if (input_.count == 1) member = 0;
     stored_ = stored;
     stored_.data += member * stored.member_stride;
-    if (stored.content == Stored<T>::values || input_.given()) return;
+    if (stored.content == Stored<T>::values) return;
     if (member != member_) select(member);
+    if (input_.given()) return;
     if (stored.content != Stored<T>::pairs && (values || !frame().linear()))
       pairs_.pack(block, thread_pool);
   }
@@ -51,9 +53,9 @@ class Reader {
   // Fills `values` and `slopes`, of which one may be null, and returns the tile of pairs. That may
   // be in `scratch`, which may be `values`. The linear kernel has no slopes.
   const T* read(const Tile& tile, T* scratch, T* values, T* slopes = nullptr) const {
-    if (input_.given()) return copy_given(tile, values);
-    if (frame().linear() && !values) return nullptr;
+    if (!input_.kernel.radial() && !values) return nullptr;
     const bool known = stored_.content == Stored<T>::values;
+    if (input_.given() && !known) return copy_given(tile, values);
     const T* from = known ? stored_.data + tile.index * kTileSize : pairs(tile, scratch);
     if (known || frame().linear()) {
       if (values != from)
@@ -71,28 +73,36 @@ class Reader {
 
  private:
   const T* copy_given(const Tile& tile, T* values) const {
-    for (Index i = 0; i < tile.rows.size; ++i)
-      std::copy_n(
-          input_.rows<double>(0) + (tile.rows.begin + i) * input_.row_stride + tile.cols.begin,
-          tile.cols.size, values + i * kTile);
+    if (input_.kernel.precomputed()) {
+      read_symmetric(tile, input_.rows<T>(member_), input_.row_stride, typical_, values);
+    } else {
+      for (Index i = 0; i < tile.rows.size; ++i)
+        std::copy_n(
+            input_.rows<double>(0) + (tile.rows.begin + i) * input_.row_stride + tile.cols.begin,
+            tile.cols.size, values + i * kTile);
+    }
     clear_margin(tile, values);
     return values;
   }
 
   void select(Index member) {
     member_ = member;
-    pairs_.frame.select(member);
+    if (!input_.given()) pairs_.frame.select(member);
     if (!centred_) return;
+    if (input_.kernel.precomputed())
+      typical_ = typical_entry(input_.n, [&](Index i, Index j) {
+        return input_.rows<T>(member)[i * input_.row_stride + j];
+      });
     with_kernel_function(input_.kernel, [&](auto function) {
-      const Vec<T> s = splat(T(frame().typical_distance() * frame().to_s()));
-      less_one_ = function.template at<T>(s, false).value[0] > T(0.5);
-      typical_ = function.template at<T>(s, less_one_).value[0];
+      const T s = T(frame().typical_distance() * frame().to_s());
+      ones_ = input_.kernel.scales_near_one(s);
+      typical_ = function.template at<T>(splat(s), ones_).value[0];
     });
   }
 
   template <bool Values, bool Slopes>
   void evaluate(const Tile& tile, const T* pairs, T* values, T* slopes) const {
-    const bool less_one = less_one_;
+    const int ones = ones_;
     const T typical = typical_;
     // Stored tiles are read in order, from far away.
     const T* const ahead = pairs + (stored_.content == Stored<T>::pairs ? kTileSize : 0);
@@ -104,7 +114,7 @@ class Reader {
           const Index at = i * kTile + j;
           const auto s =
               Bundle<T>::of([&](int r) { return magnitude<T>(load(pairs + at + r * kTile)); });
-          const auto sample = function.template at<T>(s, less_one);
+          const auto sample = function.template at<T>(s, ones);
           HSIC_UNROLL
           for (int r = 0; r < kBundle; ++r) {
             __builtin_prefetch(ahead + i * kTile + j * kBundle + r * kLanes<T>, 0, 2);
@@ -120,7 +130,7 @@ class Reader {
   Pairs<T> pairs_;
   Stored<T> stored_;
   Index member_ = -1;
-  bool less_one_ = false;
+  int ones_ = 0;  // How many of the scales are taken less 1.
   T typical_ = 0;
 };
 

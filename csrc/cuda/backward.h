@@ -25,9 +25,10 @@ struct Terms {
 };
 
 template <class T>
-void pull_back(const Terms& terms, const Target& to, TileRange range, Preparer& preparer,
+void pull_back(const Terms& terms, Target to, TileRange range, Preparer& preparer,
                Launcher launcher) {
   const Input& input = terms.own.x.input;
+  const bool is_matrix = input.kernel.precomputed();
   const bool summed = terms.meeting == Terms::sum_over_outputs;
   const bool needs_sum = summed || terms.meeting == Terms::mean_of_members;
   const Partition partition(divide_up(input.n, kSide<T>),
@@ -39,7 +40,10 @@ void pull_back(const Terms& terms, const Target& to, TileRange range, Preparer& 
                  terms.diagonal,
                  {},
                  {},
-                 {}};
+                 {},
+                 {is_matrix ? to.rows : Numbers{}, 0, input.n, 0, input.n},
+                 terms.factor};
+  if (is_matrix) to = {};  // There are no rows to pull on.
   auto& [partner, own] = weigh.sources;
   std::optional<WeightedSum<T>> weighted_sum;
   if (needs_sum) {
@@ -76,7 +80,7 @@ void pull_back(const Terms& terms, const Target& to, TileRange range, Preparer& 
       launcher.launch(weigh, members.size * region.tiles());
       const Pull<T> pull{own.x,        own.packed,   region,  members,
                          weigh.panels, terms.factor, of_pull, running};
-      launcher.launch(pull, members.size * pull.tasks());
+      if (!is_matrix) launcher.launch(pull, members.size * pull.tasks());
     });
   });
   if (ties_wait) add_ties(to, input.n, running, launcher);

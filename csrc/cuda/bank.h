@@ -137,7 +137,7 @@ struct AddTerms {
     double g = distance / 2;
     const double s = at_most(distance * bank.inverse * bank.inverse, kFarthest<double>);
     with_function<SingleLane>(bank.kernel, [&](auto function) {
-      g = distance * 0 - function.template at<double>(s, true).value;
+      g = distance * 0 - function.template at<double>(s, kMostScales).value;
     });
     const double ceiling = ceiling_of(bank);
     g *= power_of_two(-bank.lowest);

@@ -66,6 +66,10 @@ struct SingleLane {
     return std::sqrt(v);
   }
   template <class T>
+  static HSIC_INLINE T below(T v, T limit, T a, T b) {
+    return v < limit ? a : b;
+  }
+  template <class T>
   static HSIC_INLINE T shift(T v, int by) {
     Bits<T> bits;
     memcpy(&bits, &v, sizeof v);

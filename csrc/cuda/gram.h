@@ -10,12 +10,6 @@
 
 namespace hsic::gpu {
 
-// Rows `top` to `bottom` and columns `left` to `right` of each member's matrix, contiguous.
-struct Window {
-  Numbers numbers;
-  Index top, bottom, left, right;
-};
-
 template <class T>
 struct Write {
   static constexpr int kResident = 3;
@@ -34,20 +28,7 @@ struct Write {
     fetch(source, region, member, where, space, tile);
     evaluate(source, member, tile);
     weighting.apply(member, where, source.x.input.n, tile);
-    __syncthreads();
-    const Index height = window.bottom - window.top, width = window.right - window.left;
-    const auto put = [&](Index row, Index col, T v) {
-      if (row >= window.top && row < window.bottom && col >= window.left && col < window.right)
-        window.numbers.set((member * height + row - window.top) * width + col - window.left, v);
-    };
-#pragma unroll 2
-    for (int at = thread(); at < kSide<T> * kSide<T>; at += kThreads) {
-      put(where.top<T>() + at / kSide<T>, where.left<T>() + at % kSide<T>,
-          tile.entry(at / kSide<T>, at % kSide<T>));
-      // A warp takes 8 rows by 4 columns: whole sectors of the output, and no bank twice.
-      const int i = at % 8 + at / (8 * kSide<T>)*8, j = at / 8 % kSide<T>;
-      if (!where.diagonal()) put(where.left<T>() + j, where.top<T>() + i, tile.entry(i, j));
-    }
+    window.write(member, where, tile);
   }
 };
 

@@ -88,7 +88,7 @@ struct Measure {
                            slice,
                            kShortRun,
                            Unit<T>::of(input.bandwidth(member)),
-                           input.by_median ? 0 : T(kHarmlessNorms) / to.slices.count,
+                           input.by_median ? 0 : T(input.kernel.harmless) / to.slices.count,
                            true};
       compute_pairs(x, packed, region, member, where, how, shared.space, tile);
       add(tile, where, slice == first,

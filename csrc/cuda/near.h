@@ -9,10 +9,6 @@
 
 namespace hsic::gpu {
 
-// A pair whose squared norms add up to less than this, in units of sigma², is never near: the
-// digits that it loses are below a kernel's rounding.
-constexpr double kHarmlessNorms = 4;
-
 template <class T>
 HSIC_DEVICE bool has_sign(T v) {
   return same_bits<std::make_signed_t<Bits<T>>>(v) < 0;

@@ -17,7 +17,7 @@ struct Product {
   int slice;  // The number of those columns among the packed slices.
   int run;    // As kRun.
   Unit<T> unit;
-  T harmless_norms;  // As kHarmlessNorms.
+  T harmless_norms;  // As Kernel::harmless.
   // Whether the diagonal gets each row's squared norm in place of 0. It is infinite for a far row.
   bool keeps_norms;
 };

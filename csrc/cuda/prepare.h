@@ -75,10 +75,10 @@ struct Slices {
 struct Frame {
   Unit<float> narrow;
   Unit<double> wide;
-  // Centring removes any constant. Taking this one off the kernel first, and 1 too if `less_one`,
-  // leaves the digits that centring would cancel.
+  // Centring removes any constant. Taking this one off the kernel first, and 1 off each of the
+  // widest `ones` of its scales, leaves the digits that centring would cancel.
   double typical;
-  bool less_one;
+  int ones;
   double stored_inverse;  // A stored pair times the square of this is s.
 
   template <class T>
@@ -118,16 +118,14 @@ struct Framed {
   // were scaled by `scale`.
   HSIC_DEVICE void write_frame(Index member, double sigma, double scale, double (&distances)[9],
                                BlockSums<9>& sums) const {
-    Frame frame{Unit<float>::of(sigma), Unit<double>::of(sigma), 0, false,
+    Frame frame{Unit<float>::of(sigma), Unit<double>::of(sigma), 0, 0,
                 input.by_median ? 1 / sigma : 1};
     if (centred && input.radial()) {
       sums.add_up(distances);
       const double distance = ninther_of(distances), unit = sigma * scale;
       const double s = at_most(distance / unit / unit, kFarthest<double>);
-      with_function<SingleLane>(input.kernel, [&](auto function) {
-        frame.less_one = function.template at<double>(s, false).value > 0.5;
-        frame.typical = function.template at<double>(s, frame.less_one).value;
-      });
+      frame.ones = input.kernel.scales_near_one(s);
+      frame.typical = Mixture<SingleLane>{input.kernel}.at<double>(s, frame.ones).value;
     }
     if (thread() == 0) frames[member] = frame;
   }

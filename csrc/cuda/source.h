@@ -33,7 +33,8 @@ struct Source {
   template <class T>
   static Source of(const Framed& x) {
     const Kind of_rows = x.input.store.pairs[!kSingle<T>] ? stored : rows;
-    return {x.input.kernel.given() ? symmetric_matrix : of_rows, x, {}, {}, nullptr};
+    const Kind of_matrix = x.input.kernel.precomputed() ? any_matrix : symmetric_matrix;
+    return {x.input.kernel.given() ? of_matrix : of_rows, x, {}, {}, nullptr};
   }
 
   // Makes room to pack `members` members at once, if this type and this kind need it.
@@ -81,17 +82,21 @@ HSIC_DEVICE void read_partial_sum(const PartialSum& partial_sum, int index, Tile
 
 // Matrices are float32 or float64. One that may not be symmetric is averaged with its transpose.
 template <class T>
-HSIC_DEVICE void read_matrix(const Input& matrix, bool symmetric, Index member, TileIndex where,
+HSIC_DEVICE void read_matrix(const Framed& x, bool symmetric, Index member, TileIndex where,
                              Tile<T>& tile) {
+  const Input& matrix = x.input;
   const Numbers numbers{const_cast<void*>(matrix.data), matrix.type == Storage::float64};
+  const auto entry = [&](Index i, Index j) { return numbers.get(matrix.at(member, i, j)); };
+  const double typical =
+      x.centred && matrix.kernel.precomputed() ? typical_entry(matrix.n, entry) : 0;
   each_vector<T>([&](int i, int chunk) {
 #pragma unroll 1
     for (int j = chunk * kLanes<T>; j < (chunk + 1) * kLanes<T>; ++j) {
       const Index row = where.top<T>() + i, col = where.left<T>() + j;
       double v = 0;
       if (row < matrix.n && col < matrix.n) {
-        v = numbers.get(matrix.at(member, row, col));
-        if (!symmetric) v = v / 2 + numbers.get(matrix.at(member, col, row)) / 2;
+        v = entry(row, col) - typical;
+        if (!symmetric) v = v / 2 + (entry(col, row) - typical) / 2;
       }
       tile.entry(i, j) = T(v);
     }
@@ -107,15 +112,15 @@ HSIC_DEVICE void fetch(const Source& source, const Region& region, Index output,
   const Input& input = x.input;
   const Index member = source.gives_pairs() || input.kernel.given() ? input.member_for(output) : 0;
   if (source.kind == Source::rows) {
-    const Product<T> how{{0, input.d},      0,    kRun, x.frames[member].unit<T>(),
-                         T(kHarmlessNorms), false};
+    const Product<T> how{
+        {0, input.d}, 0, kRun, x.frames[member].unit<T>(), T(input.kernel.harmless), false};
     compute_pairs(x, source.packed, region, member, where, how, space, tile);
   } else if (source.kind == Source::stored) {
     read_stored<Marks>(x, member, where, tile);
   } else if (source.kind == Source::summed) {
     read_partial_sum(source.partial_sum, region.index(where), tile);
   } else if (input.kernel.given()) {
-    read_matrix(input, source.kind == Source::symmetric_matrix, member, where, tile);
+    read_matrix(x, source.kind == Source::symmetric_matrix, member, where, tile);
   }
   if constexpr (kSingle<T>) {
     if (!source.kept) return;
@@ -135,8 +140,9 @@ template <class T>
 class Evaluator {
  public:
   HSIC_DEVICE Evaluator(const Framed& x, Index output) : kernel_(x.input.kernel) {
+    if (!kernel_.radial()) return;
     const Frame& frame = x.frames[x.input.member_for(output)];
-    typical_ = T(frame.typical), less_one_ = frame.less_one;
+    typical_ = T(frame.typical), ones_ = frame.ones;
   }
 
   HSIC_DEVICE ValueAndSlope<Vec<T>> operator()(Vec<T> pairs) const {
@@ -144,7 +150,7 @@ class Evaluator {
     with_function<SingleLane>(kernel_, [&](auto function) {
       HSIC_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
-        const ValueAndSlope<T> one = function.template at<T>(std::abs(pairs[lane]), less_one_);
+        const ValueAndSlope<T> one = function.template at<T>(std::abs(pairs[lane]), ones_);
         found.value[lane] = one.value - typical_, found.slope[lane] = one.slope;
       }
     });
@@ -152,9 +158,9 @@ class Evaluator {
   }
 
  private:
-  Kernel kernel_;
-  T typical_;
-  bool less_one_;
+  const Kernel& kernel_;
+  T typical_ = 0;
+  int ones_ = 0;
 };
 
 // Turns what `fetch` gave into values.
@@ -217,6 +223,31 @@ struct Weighting {
     const double by = weight(output);
     each_vector<T>(
         [&](int i, int chunk) { tile.vector(i, chunk) = centre(tile.vector(i, chunk), i, by); });
+  }
+};
+
+// Rows `top` to `bottom` and columns `left` to `right` of each member's matrix, contiguous.
+struct Window {
+  Numbers numbers;
+  Index top, bottom, left, right;
+
+  // The whole block writes a tile times a factor, and its mirror image.
+  template <class T>
+  HSIC_DEVICE void write(Index member, TileIndex where, Tile<T>& tile, double factor = 1) const {
+    __syncthreads();
+    const auto put = [&](Index row, Index col, T v) {
+      if (row >= top && row < bottom && col >= left && col < right)
+        numbers.set((member * (bottom - top) + row - top) * (right - left) + col - left,
+                    factor * v);
+    };
+#pragma unroll 2
+    for (int at = thread(); at < kSide<T> * kSide<T>; at += kThreads) {
+      put(where.top<T>() + at / kSide<T>, where.left<T>() + at % kSide<T>,
+          tile.entry(at / kSide<T>, at % kSide<T>));
+      // A warp takes 8 rows by 4 columns: whole sectors of the output, and no bank twice.
+      const int i = at % 8 + at / (8 * kSide<T>)*8, j = at / 8 % kSide<T>;
+      if (!where.diagonal()) put(where.left<T>() + j, where.top<T>() + i, tile.entry(i, j));
+    }
   }
 };
 

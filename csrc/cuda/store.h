@@ -64,7 +64,7 @@ HSIC_DEVICE void read_stored(const Framed& x, Index member, TileIndex where, Til
       HSIC_UNROLL
       for (int k = 0; k < 2; ++k) {
         const T s = to_s(two[k]), norms = own + col_norms[piece + k];
-        const bool near = Marks && (s < T(kNearShare) * norms) & (norms > T(kHarmlessNorms));
+        const bool near = Marks && (s < T(kNearShare) * norms) & (norms > T(input.kernel.harmless));
         v[piece + k] = !input.radial() ? T(two[k]) : i == j + k ? s * 0 : near ? -s : s;
       }
     }

@@ -69,6 +69,9 @@ struct Weigh {
   Region region;
   Batch members;
   Panels<T> panels;
+  // For a precomputed matrix, W times this factor is the gradient, and is written here.
+  Window gradient;
+  double factor;
 
   HSIC_DEVICE void operator()(Index task, Shared& space) const {
     const Input& input = sources[kOwn].x.input;
@@ -87,6 +90,7 @@ struct Weigh {
     // Equal rows pull on each other with nothing but rounding error.
     clear_margin(where, input.n, diagonal && !input.radial(), w);
 
+    if (gradient.numbers.data) return gradient.write(member, where, w, factor);
     if (panels.sigmas) {
       double sum = 0;
       each_entry(w, [&](int i, int j, T v) {

@@ -39,4 +39,10 @@ HSIC_INLINE Index sample_row(int i, Index n) {
   return (16 * i + (7 * i * i + 5 * i + 3) % 16) * n / 144;
 }
 
+// A typical entry of an n x n matrix, off its diagonal, from entry(row, column).
+template <class F>
+HSIC_INLINE auto typical_entry(Index n, F entry) {
+  return ninther([&](int i) { return entry(sample_row(i, n), sample_row((i + 4) % 9, n)); });
+}
+
 }  // namespace hsic

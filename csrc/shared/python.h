@@ -15,11 +15,22 @@ inline int to_pointer(PyObject* object, void* out) {
   return pointer || !PyErr_Occurred();
 }
 
+inline int to_kernel(PyObject* object, void* out) {
+  Kernel& k = *static_cast<Kernel*>(out);
+  PyObject* factors;
+  if (!PyArg_ParseTuple(object, "iiddO!", &k.metric, &k.function, &k.halfway, &k.harmless,
+                        &PyTuple_Type, &factors))
+    return 0;
+  k.scales = int(std::min<Index>(PyTuple_Size(factors), kMostScales));
+  for (int i = 0; i < k.scales; ++i) k.factors[i] = PyFloat_AsDouble(PyTuple_GetItem(factors, i));
+  return !PyErr_Occurred();
+}
+
 inline int to_operand(PyObject* object, void* out) {
   Operand& x = *static_cast<Operand*>(out);
-  return PyArg_ParseTuple(object, "iLLLLLLiiipp", &x.type, &x.count, &x.n, &x.d, &x.batch_stride,
-                          &x.row_stride, &x.col_stride, &x.kernel.metric, &x.kernel.function,
-                          &x.bandwidth, &x.needs_grad, &x.needs_sigma_grad);
+  return PyArg_ParseTuple(object, "iLLLLLLO&ipp", &x.type, &x.count, &x.n, &x.d, &x.batch_stride,
+                          &x.row_stride, &x.col_stride, to_kernel, &x.kernel, &x.bandwidth,
+                          &x.needs_grad, &x.needs_sigma_grad);
 }
 
 inline int to_problem(PyObject* object, void* out) {
@@ -74,9 +85,9 @@ int to_program(PyObject* object, void* out) {
 
 inline int to_bank(PyObject* object, void* out) {
   Bank& b = *static_cast<Bank*>(out);
-  return PyArg_ParseTuple(object, "O&iLLLO&iiiid", to_pointer, &b.queue, &b.type, &b.classes, &b.n,
-                          &b.d, to_pointer, &b.gram_sum, &b.digits, &b.lowest, &b.kernel.metric,
-                          &b.kernel.function, &b.inverse);
+  return PyArg_ParseTuple(object, "O&iLLLO&iiO&d", to_pointer, &b.queue, &b.type, &b.classes, &b.n,
+                          &b.d, to_pointer, &b.gram_sum, &b.digits, &b.lowest, to_kernel, &b.kernel,
+                          &b.inverse);
 }
 
 }  // namespace hsic

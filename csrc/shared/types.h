@@ -6,27 +6,43 @@
 #if defined(__CUDACC__)
 #define HSIC_INLINE __host__ __device__ __forceinline__
 #define HSIC_UNROLL _Pragma("unroll")
+#define HSIC_NO_UNROLL _Pragma("unroll 1")
 #else
 #define HSIC_INLINE inline __attribute__((always_inline))
 #define HSIC_UNROLL _Pragma("GCC unroll 32")
+#define HSIC_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace hsic {
 
 using Index = long long;
 
-// With `given`, the data is the Gram matrix itself.
-enum class Metric : int { inner_product, distance, given };
-enum class Function : int { identity, gaussian, imq };
+// With the last two, the data is the Gram matrix itself. A `given` one is symmetric and float64.
+enum class Metric : int { inner_product, distance, given, precomputed };
+enum class Function : int { identity, gaussian, imq, matern1, matern3, matern5, root, step };
 
-// A kernel is a metric on pairs of rows, and a function of that metric.
+constexpr int kMostScales = 16;
+
+// A kernel is a metric on pairs of rows, and a function of that metric. BuiltIn in
+// hsic_kernels/core/functions.py explains the other fields.
 struct Kernel {
   Metric metric;
   Function function;
+  double halfway = 0, harmless = 0;
+  int scales = 0;
+  double factors[kMostScales] = {};
 
   HSIC_INLINE bool linear() const { return metric == Metric::inner_product; }
   HSIC_INLINE bool radial() const { return metric == Metric::distance; }
-  HSIC_INLINE bool given() const { return metric == Metric::given; }
+  HSIC_INLINE bool given() const { return metric >= Metric::given; }
+  HSIC_INLINE bool precomputed() const { return metric == Metric::precomputed; }
+
+  // How many of the scales, from the widest on, are above one half at this s.
+  HSIC_INLINE int scales_near_one(double s) const {
+    int count = 0;
+    while (count < scales && s * factors[count] < halfway) ++count;
+    return count;
+  }
 };
 
 // Where an input's gradients go: contiguous (count, n, d), and (count) for its bandwidth. A null

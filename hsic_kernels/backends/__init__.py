@@ -13,6 +13,7 @@ from hsic_kernels.backends.native.cpu import CppBackend
 from hsic_kernels.backends.native.cuda import CudaBackend
 from hsic_kernels.backends.torch import TorchBackend
 from hsic_kernels.backends.triton import TritonBackend
+from hsic_kernels.core.functions import as_function
 from hsic_kernels.core.spec import KernelSpec
 
 # In the order in which "auto" tries them. No measurement has yet put cuda ahead of triton.
@@ -56,8 +57,9 @@ def choose(
 
 def _obstacle(backend: Backend, device: Device, kernels: Sequence[KernelSpec]) -> str | None:
     for kernel in kernels:
-        if not backend.knows(kernel):
-            return f"it does not have the kernel function {kernel.function!r}"
+        if not backend.knows(as_function(kernel)):
+            options = f" with {kernel.parameters}" if kernel.parameters else ""
+            return f"it does not have the kernel function {kernel.function!r}{options}"
     return backend.obstacle(device)
 
 

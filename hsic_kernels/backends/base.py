@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hsic_kernels.core import accuracy
 from hsic_kernels.core.fixed_point import Bank
-from hsic_kernels.core.spec import Inputs, KernelSpec, Operand, Problem
+from hsic_kernels.core.functions import built_in
+from hsic_kernels.core.spec import GIVEN, LINEAR, PRECOMPUTED, Inputs, KernelSpec, Operand, Problem
 
 BLOCK_STEP = 64
 # A tensor of `Program.workspace_bytes` bytes, or whatever `Program.new_workspace` returned.
@@ -93,9 +94,9 @@ class Backend(ABC):
     def describe(self) -> str:
         """A few words on how it runs here."""
 
-    @abstractmethod
     def knows(self, kernel: KernelSpec) -> bool:
         """Whether it has this very kernel. It is never asked for one that it does not have."""
+        return kernel in (LINEAR, PRECOMPUTED, GIVEN) or built_in(kernel) is not None
 
     def is_emulated(self) -> bool:
         """Whether it runs only to be tested, far too slowly for "auto" to take it."""

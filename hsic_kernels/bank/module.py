@@ -18,7 +18,7 @@ from hsic_kernels.core.fixed_point import MOST_CLASSES, Format
 from hsic_kernels.core.private import is_intercepted
 from hsic_kernels.core.spec import GIVEN, Inputs, Spec
 from hsic_kernels.engine.autograd import evaluate, is_eager
-from hsic_kernels.kernels import Kernel
+from hsic_kernels.kernels import Distance, Kernel, Linear, Radial
 from hsic_kernels.modules import KernelModule
 from hsic_kernels.sharing import routes
 from hsic_kernels.sharing.group import Group, Peers, processes
@@ -47,8 +47,9 @@ class GramBank(nn.Module):
         num_classes: The number of queues, up to 2²⁰.
         feature_dim: The width of their rows.
         queue_size: The number of rows in each, at least 2.
-        kernel: The sum can be kept for Linear, or if sigma is a number. A tensor may change at any
-            time, and the median rule does, so with those each call computes every class again.
+        kernel: The sum can be kept for Linear and Distance, or if sigma is a number. A tensor may
+            change at any time, and the median rule does, so with those each call computes every
+            class again.
         keep_sum: By default the sum is kept if the sizes say that this is faster. True or False
             decides it, as False does for a caller that only ever samples classes.
         ignore_index: `enqueue` skips the rows with this label, as cross-entropy does.
@@ -168,7 +169,9 @@ class GramBank(nn.Module):
         checks.check_count("rows", rows, 1, self.queue.shape[1])
         self.synchronize()
         if not self._has_fixed_kernel():
-            raise RuntimeError("the mean Gram matrix takes Linear() or a number for sigma")
+            raise RuntimeError(
+                "the mean Gram matrix takes Linear(), Distance() or a number for sigma"
+            )
         gram_sum = self._new_sum() if self._gram_sum is None else self._gram_sum
         matrix: Tensor = operators.mean(self.queue, gram_sum, rows, *self._options())
         return matrix
@@ -211,6 +214,7 @@ class GramBank(nn.Module):
                 if getattr(self, name).is_inference():
                     self.__dict__[name] = getattr(self, name).clone()
         kernel, (classes, _, d), device = self.kernel(), self.queue.shape, self.queue.device
+        checks.check_has_rows("a bank", kernel)
         self._plain_kernel = None if isinstance(kernel.sigma, Tensor) else kernel
         self._gram_sum = self._queues = None
         wanted = self.keep_sum
@@ -263,7 +267,11 @@ class GramBank(nn.Module):
 
     def _has_fixed_kernel(self) -> bool:
         kernel = self._plain_kernel
-        return kernel is not None and (kernel.sigma is not None or kernel.spec.metric != "distance")
+        if isinstance(kernel, Radial):
+            # The sum holds terms from 0 to 1, which a function promises by defining this method.
+            is_bounded = type(kernel).value_less_one is not Radial.value_less_one
+            return is_bounded and kernel.sigma is not None
+        return isinstance(kernel, (Linear, Distance))
 
     def _new_sum(self) -> Tensor:
         kernel, n = self.kernel(), self.queue.shape[1]

@@ -19,6 +19,7 @@ from hsic_kernels.backends import base, trust
 from hsic_kernels.backends.base import Backend
 from hsic_kernels.bank import labels as label_checks
 from hsic_kernels.core.fixed_point import Bank
+from hsic_kernels.core.functions import as_function
 from hsic_kernels.core.private import write_count
 from hsic_kernels.core.spec import KernelSpec
 from hsic_kernels.engine import fallback
@@ -45,7 +46,7 @@ class Queues:
 
     def __init__(self, queue: Tensor, gram_sum: Tensor | None, *options: Any) -> None:
         metric, function, parameters, inverse, self._name = options
-        kernel = KernelSpec(metric, function, tuple(parameters))
+        kernel = as_function(KernelSpec(metric, function, tuple(parameters)))
         self._bank = Bank(queue, gram_sum, kernel, inverse)
         self._backend = self._choose()
 

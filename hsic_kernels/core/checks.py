@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from hsic_kernels.core.arrays import Data, from_array
-from hsic_kernels.core.spec import GIVEN, Inputs, KernelSpec, Spec, as_batch, batch_shape
+from hsic_kernels.core.spec import (
+    GIVEN,
+    PRECOMPUTED,
+    Inputs,
+    KernelSpec,
+    Spec,
+    as_batch,
+    batch_shape,
+)
 from hsic_kernels.kernels import Kernel, check_bandwidth
 
 
@@ -124,10 +132,22 @@ def check_labels(argument: str, labels: Tensor, rows: int | None = None) -> None
 
 def kernel_spec(argument: str, kernel: Kernel) -> KernelSpec:
     """Raises unless it is a kernel."""
-    spec = getattr(type(kernel), "spec", None)
-    if not isinstance(spec, KernelSpec):
-        raise TypeError(f"{argument} must be Gaussian(), IMQ() or Linear(), got {kernel!r}")
-    return spec
+    if not isinstance(getattr(type(kernel), "spec", None), KernelSpec):
+        raise TypeError(f"{argument} must be a kernel, such as Gaussian(), got {kernel!r}")
+    return kernel.spec
+
+
+def check_has_rows(user: str, kernel: Kernel) -> None:
+    if kernel_spec("kernel", kernel) == PRECOMPUTED:
+        raise ValueError(f"{user} joins rows, so it cannot take Precomputed()")
+
+
+def check_matrices(argument: str, x: Tensor, kernel: KernelSpec) -> None:
+    if kernel == PRECOMPUTED and (x.dim() < 2 or x.shape[-1] != x.shape[-2]):
+        raise ValueError(
+            f"under Precomputed(), {argument} must have shape (n, n) or (batch, n, n), "
+            f"got {tuple(x.shape)}"
+        )
 
 
 def check_sigma(argument: str, sigma: Any, members: int) -> None:
@@ -160,12 +180,14 @@ def check_call(spec: Spec, inputs: Inputs) -> None:
     class_mean = spec.mode == "class_mean"
     name_x, name_y = names(spec)
     check_features(name_x, x)
+    check_matrices(name_x, x, spec.kernel_x)
     members_x = batch_shape(x)[0]
     check_sigma("kernel", sigma_x, 1 if class_mean else members_x)
     if spec.mode in ("gram", "centered_gram", "median") and y is None:
         purpose = "the median rule" if spec.mode == "median" else "a Gram matrix"
         return check_rows(name_x, x, 1, purpose)
     check_features(name_y, y)
+    check_matrices(name_y, y, spec.kernel_y)
     members_y, n, _ = batch_shape(y)
     if class_mean and (y.dim() != 3 or members_y == 0):
         raise ValueError(

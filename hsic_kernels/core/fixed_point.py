@@ -2,7 +2,7 @@
 
 Up to what centring removes, each kernel is -g, where g is not negative and is 0 for equal rows:
 
-    g = 1 - k(a, b) for a radial kernel,    g = |a - b|² / 2 for the linear one.
+    g = 1 - k(a, b) for a radial kernel,    |a - b|² / 2 for Linear,    |a - b| for Distance.
 
 A back end computes g in float64 from direct differences, to the same bits wherever the two rows lie
 and whichever came first. It cuts g into two integer digits of a long fixed-point number, which keep
@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hsic_kernels.core.spec import LINEAR, KernelSpec
+from hsic_kernels.core.functions import NegativeRoot
+from hsic_kernels.core.spec import DISTANCE, LINEAR, KernelSpec
 
 DIGIT_BITS = 42  # kDigitBits in csrc/shared/digits.h
 MOST_CLASSES = 1 << (62 - DIGIT_BITS)
@@ -32,7 +33,7 @@ class Format(NamedTuple):
 
     @classmethod
     def of(cls, kernel: KernelSpec) -> "Format":
-        return _FOR_DISTANCES if kernel == LINEAR else _FOR_FRACTIONS
+        return _FOR_DISTANCES if kernel in (LINEAR, DISTANCE, NegativeRoot.spec) else _FOR_FRACTIONS
 
     @property
     def ceiling(self) -> float:

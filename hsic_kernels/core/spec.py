@@ -22,16 +22,20 @@ Mode = Literal["paired", "class_mean", "cka", "gram", "centered_gram", "median"]
 class KernelSpec(NamedTuple):
     """A kernel is a metric on pairs of rows, and a function of that metric.
 
-    The metric "distance" is s = |a - b|² / sigma². With "given", the input is itself one symmetric
-    float64 Gram matrix, which gets no gradient and has no say in the type of the result.
+    The metric "distance" is s = |a - b|² / sigma², and it alone has a bandwidth. With "given", the
+    input is itself one symmetric float64 Gram matrix, which gets no gradient and has no say in the
+    type of the result. "precomputed" is any Gram matrices of the user's. A back end never meets
+    "length" or "equality": core/functions.py turns them into functions of distance.
     """
 
-    metric: Literal["inner_product", "distance", "given"]
+    metric: Literal["inner_product", "distance", "length", "equality", "precomputed", "given"]
     function: str = "identity"
-    parameters: tuple[float, ...] = ()  # The function's constants. Sigma is not among them.
+    # The function's constants, and then its scales unless there is just 1. Sigma is not among them.
+    parameters: tuple[float, ...] = ()
 
 
-LINEAR, GIVEN = KernelSpec("inner_product"), KernelSpec("given")
+LINEAR, DISTANCE, DELTA = KernelSpec("inner_product"), KernelSpec("length"), KernelSpec("equality")
+PRECOMPUTED, GIVEN = KernelSpec("precomputed"), KernelSpec("given")
 
 
 class Spec(NamedTuple):

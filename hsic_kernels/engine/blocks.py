@@ -8,7 +8,7 @@ from torch import Tensor
 from hsic_kernels.backends import BACKENDS, base
 from hsic_kernels.backends.base import BLOCK_STEP
 from hsic_kernels.core import checks
-from hsic_kernels.core.spec import NO_GRADIENTS, Inputs, KernelSpec, Spec
+from hsic_kernels.core.spec import DISTANCE, NO_GRADIENTS, Inputs, KernelSpec, Spec
 from hsic_kernels.engine.intercepted import as_tensor_sigma
 from hsic_kernels.engine.plan import Plan, plan_for
 from hsic_kernels.kernels import Kernel
@@ -35,6 +35,7 @@ class GramBlocks:
 
     def __init__(self, x: Tensor, kernel: KernelSpec, sigma: Tensor | None, backend: str) -> None:
         spec = Spec("median", kernel, kernel, False, backend)
+        x = x.double() if kernel == DISTANCE else x  # As `gram` does.
         if sigma is None and kernel.metric == "distance":
             plan = plan_for(spec, inputs := Inputs(x, None, None, None), NO_GRADIENTS)
             sigma = plan.forward(inputs, plan.program.new_workspace(x))

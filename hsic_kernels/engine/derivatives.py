@@ -6,10 +6,10 @@ from torch import Tensor
 from hsic_kernels.backends.torch import covariance, median
 from hsic_kernels.backends.torch.distances import MOST_SLICES, Rows
 from hsic_kernels.backends.torch.tiles import is_near_one, less_one_or_not
-from hsic_kernels.core import bandwidth
+from hsic_kernels.core import bandwidth, labels
 from hsic_kernels.core.estimators import Estimator, alignment
-from hsic_kernels.core.spec import GIVEN, LINEAR, Inputs, KernelSpec, Spec
-from hsic_kernels.kernels import FUNCTIONS
+from hsic_kernels.core.functions import Function, as_function, function_of
+from hsic_kernels.core.spec import DELTA, GIVEN, LINEAR, PRECOMPUTED, Inputs, KernelSpec, Spec
 
 
 def output(spec: Spec, inputs: Inputs) -> Tensor:
@@ -47,18 +47,34 @@ def _matrices(x: Tensor, kernel: KernelSpec, sigma: Tensor | None, centred: bool
     """If they are to be `centred`, they come less what that removes, as the back end's tiles do."""
     if kernel == GIVEN:
         return x
+    if kernel == PRECOMPUTED:
+        return (x.double() + x.mT) / 2
+    if kernel == DELTA:
+        keys = labels.keys(x.detach())
+        return (keys == keys.mT) + (x.double() * 0).sum(2, keepdim=True)
     rows = Rows(x.detach(), "typical" if centred else "zero")
     if kernel == LINEAR:
         moved = x.double() if rows.origin is None else x.double() - rows.origin
         return moved @ moved.mT
-    radial, sigma = FUNCTIONS[kernel.function], _median(x) if sigma is None else sigma
+    if sigma is None:
+        sigma = _median(x) if kernel.metric == "distance" else x.new_ones(1, dtype=torch.float64)
+    radial = function_of(as_function(kernel))
     squares = torch.where((sigma > 0) & sigma.isfinite(), sigma, torch.nan).square()[:, None, None]
     s = _distances(x) / squares
     if not centred:
-        return radial.value(s)
+        return _values(radial, s, False)
     typical = rows.typical_distance() / squares.detach()
     near_one = is_near_one(radial.value(typical))
-    return less_one_or_not(radial, s, near_one) - less_one_or_not(radial, typical, near_one)
+    return _values(radial, s, near_one) - less_one_or_not(radial, typical, near_one)
+
+
+def _values(radial: Function, s: Tensor, near_one: Tensor | bool) -> Tensor:
+    """Autograd would meet the root of 0 at equal rows, so there a steep function is its tangent."""
+    if not radial.is_steep:
+        return less_one_or_not(radial, s, near_one)
+    zero = s.new_zeros(1, 1, 1)
+    tangent = less_one_or_not(radial, zero, near_one) - radial.slope(zero) / 2 * s
+    return torch.where(s == 0, tangent, less_one_or_not(radial, s.masked_fill(s == 0, 1), near_one))
 
 
 def _distances(x: Tensor) -> Tensor:

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from hsic_kernels.backends import base, trust
 from hsic_kernels.backends.base import Workspace
-from hsic_kernels.core import bandwidth
+from hsic_kernels.core import bandwidth, labels
 from hsic_kernels.core.estimators import Sums
 from hsic_kernels.core.spec import (
+    DELTA,
+    DISTANCE,
     Inputs,
     Needs,
     Spec,
@@ -103,10 +105,15 @@ class Plan:
         self._sigma_gradients = [
             (2 + i, o.members) for i, o in enumerate(operands) if o.needs_sigma_grad
         ]
+        self._kernels = (spec.kernel_x, spec.kernel_y)[: len(operands)]
+        self._labels_with_gradients = [
+            side for side, kernel in enumerate(self._kernels) if kernel == DELTA and needs[side]
+        ]
         self.has_tensor_sigma = any(isinstance(sigma, Tensor) for sigma in sigmas)
         self._converts = (
             self.has_tensor_sigma
             or any(self._copies)
+            or DISTANCE in self._kernels
             or (problem.n > bandwidth.MOST_ROWS and any(o.bandwidth == "median" for o in operands))
         )
 
@@ -134,11 +141,14 @@ class Plan:
             gradients[side] = base.allocate(x, shape, dtype)
         for place, members in self._sigma_gradients:
             gradients[place] = base.allocate(x, (members,), torch.float64)
-        prepared = self.prepare(inputs)
-        try:
-            self.program.backward(prepared, workspace, grad_output, gradients)
-        except Exception as error:
-            self.give_up(error)
+        if self._gradients or self._sigma_gradients:
+            prepared = self.prepare(inputs)
+            try:
+                self.program.backward(prepared, workspace, grad_output, gradients)
+            except Exception as error:
+                self.give_up(error)
+        for side in self._labels_with_gradients:
+            gradients[side] = inputs[side].new_zeros(inputs[side].shape)
         for place, members in self._sigma_gradients:
             sigma, total = inputs[place], gradients[place]
             total = total if sigma.numel() == members else total.sum()
@@ -166,8 +176,13 @@ class Plan:
         for side, operand in enumerate(self.problem.operands):
             x, sigma = prepared[side], prepared[2 + side]
             if dtype := self._copies[side]:
-                x = prepared[side] = _copy(x, dtype)
-            if isinstance(sigma, Tensor):
+                is_labels = self._kernels[side] == DELTA
+                x = prepared[side] = (
+                    labels.as_bytes(as_batch(x), dtype) if is_labels else _copy(x, dtype)
+                )
+            if self._kernels[side] in (DISTANCE, DELTA):
+                prepared[2 + side] = 1.0
+            elif isinstance(sigma, Tensor):
                 count = operand.members if operand.bandwidth == "per_member" else 1
                 flat = base.allocate(x, (count,), torch.float64)
                 prepared[2 + side] = flat.copy_(sigma if sigma.dim() < 2 else sigma.flatten())

@@ -7,9 +7,13 @@ from torch import Tensor
 
 from hsic_kernels import backends
 from hsic_kernels.backends.base import Backend
-from hsic_kernels.core import checks
+from hsic_kernels.core import checks, labels
+from hsic_kernels.core.functions import as_function
 from hsic_kernels.core.spec import (
+    DELTA,
+    DISTANCE,
     GIVEN,
+    PRECOMPUTED,
     Inputs,
     KernelSpec,
     Needs,
@@ -40,13 +44,15 @@ def describe(
     width = max(batch_shape(t)[2] for t in data)
     name = backends.choose(spec.backend, x.device, *kernels, width=width, check=real)
     backend = backends.BACKENDS[name]
-    types = [_float_type(t.dtype) for t in data]
+    types = [_float_type(t.dtype, kernel) for t, kernel in zip(data, kernels, strict=False)]
     if backend.needs_one_type(spec.mode):
         types = [torch.promote_types(*types)] * 2
 
     def is_readable(t: Tensor, kernel: KernelSpec) -> bool:
         adjacent = t.dim() == 1 or t.stride(-1) == 1 or t.shape[-1] == 1
         adjacent = t.is_contiguous() if kernel == GIVEN else adjacent
+        if kernel == DELTA:
+            return False
         aligned = not real or t.data_ptr() % t.itemsize == 0
         return aligned and not t.is_neg() and (adjacent or not backend.needs_adjacent_columns)
 
@@ -69,8 +75,10 @@ def is_repeated(x: Tensor) -> bool:
     return x.dim() == 3 and x.stride(0) == 0
 
 
-def _float_type(dtype: torch.dtype) -> torch.dtype:
-    if dtype in _FLOATS:
+def _float_type(dtype: torch.dtype, kernel: KernelSpec) -> torch.dtype:
+    if kernel == DELTA:
+        return torch.float32
+    if dtype in (_FLOATS[2:] if kernel == PRECOMPUTED else _FLOATS):
         return dtype
     return torch.float64 if dtype in _WIDE_INTEGERS else torch.float32
 
@@ -79,9 +87,11 @@ def _operand(
     x: Tensor, copy: torch.dtype | None, kernel: KernelSpec, sigma: Any, needs: Needs
 ) -> Operand:
     members, n, d = batch_shape(x)
+    if kernel == DELTA:
+        d, needs = labels.KEY_BYTES, (False, False)
     strides: tuple[int, ...]
     if copy:
-        strides = (0 if is_repeated(x) else n * d), d, 1
+        strides = (0 if is_repeated(x) and kernel != DELTA else n * d), d, 1
     else:
         strides = x.stride() if x.dim() == 3 else (0, *x.stride(), 1)[:3]
     source: Any = "none"
@@ -89,6 +99,8 @@ def _operand(
         source = "tensor" if sigma.numel() == 1 else "per_member"
     elif kernel.metric == "distance":
         source = "median" if sigma is None else "number"
+    elif kernel in (DISTANCE, DELTA):
+        source, kernel = "number", as_function(kernel)
     return Operand(members, n, d, strides, copy or x.dtype, kernel, source, *needs)
 
 

@@ -9,7 +9,7 @@ from hsic_kernels.backends.base import BLOCK_STEP, Backend, Gradients, Program, 
 from hsic_kernels.backends.native import loader, pointers
 from hsic_kernels.backends.native.pointers import bank_arguments, input_arguments, pointer
 from hsic_kernels.core.fixed_point import Bank
-from hsic_kernels.core.spec import Inputs, KernelSpec, Operand, Problem
+from hsic_kernels.core.spec import Inputs, Operand, Problem
 
 _CPU = torch.device("cpu")
 
@@ -86,9 +86,6 @@ class CppBackend(Backend):
             return f"{self.instruction_set}, 1 thread: the compiler had no OpenMP"
         threads = get_num_threads()
         return f"{self.instruction_set}, {threads} thread{'s' * (threads > 1)}"
-
-    def knows(self, kernel: KernelSpec) -> bool:
-        return kernel in pointers.KERNELS
 
     def compile(self, problem: Problem) -> Program:
         return CppProgram(problem, self.library, self._block, self._kept_bytes)

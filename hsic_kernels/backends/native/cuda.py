@@ -18,7 +18,7 @@ from hsic_kernels.backends.native import loader, pointers
 from hsic_kernels.backends.native.pointers import bank_arguments, input_arguments
 from hsic_kernels.backends.torch.covariance import CovarianceProgram
 from hsic_kernels.core.fixed_point import Bank
-from hsic_kernels.core.spec import Inputs, KernelSpec, Problem
+from hsic_kernels.core.spec import Inputs, Problem
 
 
 @functools.cache
@@ -97,9 +97,6 @@ class CudaBackend(Backend):
     def describe(self) -> str:
         major, minor = divmod(self.library.runtime_version() // 10, 100)
         return f"CUDA {major}.{minor}"
-
-    def knows(self, kernel: KernelSpec) -> bool:
-        return kernel in pointers.KERNELS
 
     def index_of(self, device: torch.device) -> int:
         if device.type != "cuda":

@@ -4,6 +4,7 @@ The native kernels trust their arguments. A plan has checked the tensors of a pr
 tensor's address is taken by `pointer`, which checks.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,18 +13,20 @@ from torch import Tensor
 from hsic_kernels.backends.base import BLOCK_STEP, Gradients
 from hsic_kernels.core import bandwidth
 from hsic_kernels.core.fixed_point import Bank
-from hsic_kernels.core.spec import GIVEN, LINEAR, Inputs, KernelSpec, Operand, Problem
+from hsic_kernels.core.functions import built_in
+from hsic_kernels.core.spec import Inputs, KernelSpec, Operand, Problem
 
 # The numbers are those of the enums in csrc/shared/types.h and csrc/shared/problem.h.
-KERNELS = {
-    LINEAR: (0, 0),
-    KernelSpec("distance", "gaussian"): (1, 1),
-    KernelSpec("distance", "imq"): (1, 2),
-    GIVEN: (2, 0),
-}
+_METRICS = "inner_product", "distance", "given", "precomputed"
 STORAGE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _MODES = "paired", "class_mean", "cka", "gram", "centered_gram", "median"
 _BANDWIDTHS = "none", "number", "tensor", "per_member", "median"
+
+
+@lru_cache(256)
+def _kernel(kernel: KernelSpec) -> tuple[Any, ...]:
+    """struct Kernel in csrc/shared/types.h."""
+    return _METRICS.index(kernel.metric), *(built_in(kernel) or (0, 0.0, 0.0, ()))
 
 
 def problem_arguments(problem: Problem) -> tuple[Any, ...]:
@@ -31,7 +34,7 @@ def problem_arguments(problem: Problem) -> tuple[Any, ...]:
 
     def operand(x: Operand) -> tuple[Any, ...]:
         return (
-            *(STORAGE.index(x.dtype), *x.shape, *x.strides, *KERNELS[x.kernel]),
+            *(STORAGE.index(x.dtype), *x.shape, *x.strides, _kernel(x.kernel)),
             *(_BANDWIDTHS.index(x.bandwidth), x.needs_grad, x.needs_sigma_grad),
         )
 
@@ -75,18 +78,13 @@ def block_arguments(problem: Problem, rows: slice, cols: slice, block: Tensor) -
     return down.start, down.stop, across.start, across.stop, address
 
 
-def bank_arguments(bank: Bank) -> tuple[int | float, ...]:
+def bank_arguments(bank: Bank) -> tuple[Any, ...]:
     queue, gram_sum, kernel, inverse = bank
     classes, n, d = shape = queue.shape
-    (digits, lowest), (metric, function), dtype, device = (
-        bank.format,
-        KERNELS[kernel],
-        queue.dtype,
-        queue.device,
-    )
+    (digits, lowest), dtype, device = bank.format, queue.dtype, queue.device
     queue_at, storage = pointer(queue, dtype, shape, device), STORAGE.index(dtype)
     sum_at = 0 if gram_sum is None else pointer(gram_sum, torch.int64, (n, n, digits), device)
-    return queue_at, storage, classes, n, d, sum_at, digits, lowest, metric, function, inverse
+    return queue_at, storage, classes, n, d, sum_at, digits, lowest, _kernel(kernel), inverse
 
 
 def enqueue_arguments(bank: Bank, cursor: Tensor, rows: Tensor, labels: Tensor) -> tuple[int, ...]:

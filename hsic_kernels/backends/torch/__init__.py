@@ -9,7 +9,7 @@ from hsic_kernels.backends.torch.covariance import CovarianceProgram
 from hsic_kernels.backends.torch.program import TileProgram
 from hsic_kernels.backends.torch.tiles import ROOM, Options, Tiles
 from hsic_kernels.core.fixed_point import Bank
-from hsic_kernels.core.spec import GIVEN, LINEAR, Inputs, KernelSpec, Problem
+from hsic_kernels.core.spec import Inputs, KernelSpec, Problem
 from hsic_kernels.kernels import FUNCTIONS
 
 
@@ -30,8 +30,7 @@ class TorchBackend(Backend):
         return "tiled PyTorch in float64"
 
     def knows(self, kernel: KernelSpec) -> bool:
-        defined = kernel.function in FUNCTIONS and kernel == FUNCTIONS[kernel.function].spec
-        return defined or kernel in (LINEAR, GIVEN)
+        return kernel.function in FUNCTIONS or super().knows(kernel)
 
     def limits(self, problem: Problem) -> None:
         return None
@@ -49,7 +48,8 @@ class TorchBackend(Backend):
         looks = self._looks_on(problem.device)
         tiles = Tiles(inputs.x, Options(problem.x.kernel, "typical", ROOM[problem.dtype], looks))
         if tiles.radial:
-            tiles.use_sigma(inputs.sigma_x.view(1, 1, 1))
+            sigma = inputs.sigma_x
+            tiles.use_sigma(sigma.view(1, 1, 1) if isinstance(sigma, Tensor) else sigma)
         values = tiles.values(tiles.pairs((rows, cols)))
         block.copy_((values if tiles.typical is None else values.sub_(tiles.typical))[0])
 

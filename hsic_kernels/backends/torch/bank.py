@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hsic_kernels.core.estimators import Estimator
 from hsic_kernels.core.fixed_point import DIGIT_BITS, Bank
-from hsic_kernels.kernels import FUNCTIONS
+from hsic_kernels.core.functions import function_of
 
 _BASE = 2.0**DIGIT_BITS
 
@@ -19,7 +19,7 @@ def _add_terms(bank: Bank, slots: Tensor, own: Tensor, others: Tensor, weights: 
     gaps = torch.cdist(own.double(), others.double(), compute_mode="donot_use_mm_for_euclid_dist")
     g = gaps.square() / 2
     if bank.kernel.metric == "distance":
-        radial = FUNCTIONS[bank.kernel.function]
+        radial = function_of(bank.kernel)
         g = g * 0 - radial.value_less_one((gaps * bank.inverse).square().clamp(max=2.0**1000))
     ceiling = bank.format.ceiling
     g = (g * 2.0**-lowest).nan_to_num(ceiling).clamp(0, ceiling)

@@ -18,12 +18,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from hsic_kernels.core import labels
+
 MOST_SLICES = 3
 _SLICE_BITS = 24  # Two of them, and the few bits of a sum of such products, fit in float64's 53.
 _EXPONENT = 0x7FF << 52
 _LEAST = 1e-300  # For a squared distance that is not 0, but was rounded to that or below.
-# Odd numbers whose bits look random: the fractions of the roots of 2, 3 and 5.
-_MIXERS = 0x6A09E667F3BCC909, -0x4498517A7B3558C5, 0x3C6EF372FE94F82B
 # Pairs (u, v), which stand for the sum of Δu·Δv.
 Level = list[tuple[Tensor, Tensor]]
 
@@ -71,6 +71,12 @@ class Rows:
         gaps = (sample - sample.roll(count // 2, 1)).square_().sum(2, keepdim=True)
         return gaps.sort(1).values.narrow(1, count // 3, 1)
 
+    def typical_entry(self) -> Tensor:
+        """The same of a matrix's entries, off its diagonal."""
+        sample = self._sample()[:, :, :: max(self.n // 9, 1)]
+        entries = sample.roll(sample.shape[1] // 2, 1).diagonal(0, 1, 2)
+        return entries.median(1).values[:, None, None]
+
     def slices_for(self, loss: float) -> int:
         """How many make the error `loss` times smaller. Above MOST_SLICES, none are enough."""
         if loss <= 1:
@@ -106,12 +112,8 @@ class Rows:
         return self.n > 1 and not float(self.norms.log().sort(1)[0].diff(dim=1).min()) > 1e-12
 
     def fingerprints(self) -> Tensor:
-        """(members, n, 1): a hash of 64 bits, which equal rows share and others do not."""
-        bits = (self.x.double() + 0.0).view(torch.int64)  # Adding 0 turns -0 into 0.
-        bits += torch.arange(bits.shape[2], device=bits.device) * _MIXERS[0]
-        for mixer in _MIXERS[1:]:
-            bits.bitwise_xor_(bits >> 32).mul_(mixer)
-        return bits.bitwise_xor_(bits >> 32).sum(2, keepdim=True)
+        """(members, n, 1): what equal rows share and others do not."""
+        return labels.keys(self.x)
 
     def _sample(self) -> Tensor:
         step = max(self.n // 9, 1)

@@ -9,10 +9,18 @@ from torch import Tensor
 
 from hsic_kernels.backends.torch.distances import clear_diagonal, part
 from hsic_kernels.backends.torch.median import Span
-from hsic_kernels.backends.torch.tiles import Options, Pull, Tiles, add_row_sums, copies, key
+from hsic_kernels.backends.torch.tiles import (
+    Entries,
+    Options,
+    Pull,
+    Tiles,
+    add_row_sums,
+    copies,
+    key,
+)
 from hsic_kernels.core.bandwidth import Sample
 from hsic_kernels.core.estimators import Estimator
-from hsic_kernels.core.spec import GIVEN, Operand
+from hsic_kernels.core.spec import GIVEN, PRECOMPUTED, Operand
 
 
 class Schedule(NamedTuple):
@@ -55,7 +63,7 @@ class Matrices:
         self.count = 1 if averaged else groups[0].stop - groups[0].start
         self.medians: list[Median] = []  # For each group, as are the next three.
         self._tiles: list[Tiles] = []
-        self._pulls: list[Pull] = []
+        self._pulls: list[Pull | Entries] = []
         self.sigma_gradients: list[Tensor] = []
         self._values: dict[tuple[int, int], Tensor] = {}
         # By tile and group: the pairs and the slopes, or None for what is not needed or not known.
@@ -102,10 +110,13 @@ class Matrices:
             clear_diagonal(tile)
         add_row_sums(self.sums, tile, span)
 
-    def start_gradients(self) -> None:
+    def start_gradients(self, to_x: Tensor | None) -> None:
+        """`to_x` is (members, n, d), of all members."""
         x = self.schedule.operand
         sizes = [members.stop - members.start for members in self.groups]
-        if x.needs_grad:
+        if to_x is not None and x.kernel == PRECOMPUTED:
+            self._pulls = [Entries(_take(to_x, members)) for members in self.groups]
+        elif to_x is not None:
             both = zip(self.tiles(), sizes, strict=True)
             self._pulls = [Pull(tiles.rows, size) for tiles, size in both]
         if _needs_sigma(x):
@@ -120,7 +131,7 @@ class Matrices:
             w = g
             if tiles.radial:
                 pairs, slopes = known.get(index) or (tiles.pairs(span), None)
-                w = tiles.weights(g, tiles.radial.slope(pairs) if slopes is None else slopes, span)
+                w = tiles.weights(g, tiles.slopes(pairs, span) if slopes is None else slopes, span)
                 if self.sigma_gradients:
                     total = (w * pairs).sum((1, 2), keepdim=True).div_(tiles.sigma)
                     self.sigma_gradients[index].add_(total, alpha=copies(span))
@@ -128,13 +139,12 @@ class Matrices:
                 self._pulls[index].add(w, span)
 
     def write_gradients(self, to_x: Tensor | None, to_sigma: Tensor | None, sample: Any) -> None:
-        """`to_x` is (members, n, d), of all members. `sample` is the input's sigma in Inputs."""
+        """`sample` is the input's sigma in Inputs."""
         for index, (members, tiles) in enumerate(zip(self.groups, self.tiles(), strict=True)):
             if to_sigma is not None:
                 to_sigma[members] = self.sigma_gradients[index].view(-1)
-            if to_x is None:
+            if to_x is None or isinstance(pull := self._pulls[index], Entries):
                 continue
-            pull = self._pulls[index]
             total = pull.differences(-2 * tiles.inverse) if tiles.radial else pull.totals[0].mul_(2)
             if self.medians:
                 slopes = self.medians[index].slopes

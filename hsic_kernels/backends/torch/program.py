@@ -110,9 +110,10 @@ class TileProgram(Program):
     ) -> None:
         with torch.inference_mode():
             kept = workspace if isinstance(workspace, _Kept) else self._restore(inputs, workspace)
+            to_rows = [None if to_x is None else as_batch(to_x) for to_x in gradients[:2]]
             for side in self._differentiated:
                 for x in kept.sides[side]:
-                    x.start_gradients()
+                    x.start_gradients(to_rows[side])
             if self.problem.is_hsic:
                 self._pull_hsic(kept, grad_output)
             elif self.problem.mode == "median":
@@ -121,9 +122,8 @@ class TileProgram(Program):
             else:
                 self._pull_matrices(kept, as_batch(grad_output))
             for side in self._differentiated:
-                to_x = None if (to_x := gradients[side]) is None else as_batch(to_x)
                 for x in kept.sides[side]:
-                    x.write_gradients(to_x, gradients[2 + side], inputs[2 + side])
+                    x.write_gradients(to_rows[side], gradients[2 + side], inputs[2 + side])
 
     def _averages(self, side: int) -> bool:
         return side == 1 and self.problem.mode == "class_mean" and self.problem.y.members > 1

@@ -17,8 +17,9 @@ from torch import Tensor
 from hsic_kernels.backends.torch import median
 from hsic_kernels.backends.torch.distances import MOST_SLICES, Rows, clear_diagonal, part, unequal
 from hsic_kernels.backends.torch.median import Span
-from hsic_kernels.core.spec import KernelSpec
-from hsic_kernels.kernels import FUNCTIONS, IMQ, Gaussian, Radial
+from hsic_kernels.core.functions import Function, Step, function_of
+from hsic_kernels.core.spec import PRECOMPUTED, KernelSpec
+from hsic_kernels.kernels import Gaussian
 
 # How many times sigma² a row's squared norm may be before its distances need another slice. Each
 # keeps the error of s, 1e-16 times as much, well below what is asked: the contract for a result of
@@ -28,6 +29,9 @@ MEDIAN_ROOM = 2.0**8
 # Up to this many times sigma², no two rows are so far apart that their pull vanishes beside the
 # rounding of the pull between equal rows.
 _NO_PULL_VANISHES = 8
+# A steep slope would blow up the rounding of W X, for rows whose squared distance is less than this
+# share of their squared norms. They count as equal.
+_AS_GOOD_AS_EQUAL = 2.0**-72
 _NEAR_ONE = 0.9  # From this typical value on, a kernel is evaluated less 1.
 
 
@@ -53,18 +57,30 @@ class Tiles:
 
     def __init__(self, x: Tensor, options: Options) -> None:
         self.options, kernel, less = options, options.kernel, options.less
-        self.radial = FUNCTIONS[kernel.function] if kernel.metric == "distance" else None
+        self.radial = function_of(kernel) if kernel.metric == "distance" else None
         self._near_one: Tensor | bool = less == "one"
         self._from_first = less == "one" and self.radial is not None
         is_plain = less == "nothing" and self.radial is None
-        self.rows = Rows(x, "first" if self._from_first else "zero" if is_plain else "typical")
+        self.rows = Rows(
+            x,
+            "first"
+            if self._from_first
+            else "zero"
+            if is_plain or kernel == PRECOMPUTED
+            else "typical",
+        )
         self._distances: dict[tuple[int, int], Tensor] = {}  # Left by the median rule.
+        if kernel == PRECOMPUTED and not is_plain:
+            self.typical = self.rows.typical_entry()
 
     def use_sigma(self, sigma: Tensor | float) -> None:
         """A number, or (members or 1, 1, 1) in float64."""
         if isinstance(sigma, Tensor):
             sigma = torch.where((sigma > 0) & sigma.isfinite(), sigma, torch.nan)
         self._set_sigma(sigma)
+        if self.options.kernel == Step.spec:  # The product formula is exact.
+            self._slices = 1
+            return
         self._slices, reach = self._slices_for(self.inverse)
         if self.options.less == "nothing" or self._slices > 1 or reach > _NO_PULL_VANISHES:
             self._find_equal_rows()
@@ -115,7 +131,10 @@ class Tiles:
         return self.rows.distances(*span, self._slices, self._fingerprints)
 
     def pairs(self, span: Span) -> Tensor:
-        """a·b for the linear kernel, and s = |a - b|² / sigma² for the others."""
+        """a·b for the linear kernel, s = |a - b|² / sigma² for a radial one, or given entries."""
+        if self.options.kernel == PRECOMPUTED:
+            (rows, cols), x = span, self.rows.x
+            return (x[:, rows, cols].double() + x[:, cols, rows].mT).div_(2)
         if not self.radial:
             return torch.bmm(part(self.rows.whole, span[0]), part(self.rows.whole, span[1]).mT)
         found = self.distances(span)
@@ -128,7 +147,15 @@ class Tiles:
 
     @property
     def slope_is_value(self) -> bool:
-        return self.radial is Gaussian and self._near_one is False
+        return self.options.kernel == Gaussian.spec and self._near_one is False
+
+    def slopes(self, pairs: Tensor, span: Span) -> Tensor:
+        assert self.radial
+        slopes = self.radial.slope(pairs)
+        if not self.radial.is_steep:
+            return slopes
+        norms = self.rows.norms * (self.inverse * _AS_GOOD_AS_EQUAL)
+        return slopes.masked_fill_(pairs < part(norms, span[0]) + part(norms, span[1]).mT, 0)
 
     def weights(self, g: Tensor, slopes: Tensor, span: Span) -> Tensor:
         """W, for a radial kernel. Equal rows pull on each other with nothing but rounding error."""
@@ -166,6 +193,7 @@ class Tiles:
             reach = float((self.rows.norms * inverse).max())
         else:
             reach = float(self.rows.norms.max()) * inverse
+        reach *= self.radial.largest_factor if self.radial else 1
         slices = self.rows.slices_for(reach / self.options.room)
         if slices > 1 and self._from_first:  # The first row may be a wild one.
             self.rows, self._from_first = Rows(self.rows.x), False
@@ -173,12 +201,22 @@ class Tiles:
         return slices + self._is_steep(), reach
 
     def _is_steep(self) -> bool:
-        """A user's function may be steep at 0, as a function of the distance itself is."""
-        return self.radial is not Gaussian and self.radial is not IMQ
+        return self.radial is not None and self.radial.is_steep
 
     def _find_equal_rows(self) -> None:
         if not self.options.looks or self._is_steep() or self.rows.may_repeat():
             self._fingerprints = self.rows.fingerprints()
+
+
+class Entries:
+    """In place of a Pull, for a precomputed matrix, whose gradient is G itself."""
+
+    def __init__(self, total: Tensor) -> None:
+        self._total = total.zero_()
+
+    def add(self, g: Tensor, span: Span) -> None:
+        rows, cols = span
+        self._total[:, rows, cols], self._total[:, cols, rows] = g, g.mT
 
 
 class Pull:
@@ -217,7 +255,7 @@ def is_near_one(typical: Tensor) -> Tensor:
     return typical > _NEAR_ONE
 
 
-def less_one_or_not(radial: type[Radial], s: Tensor, near_one: Tensor | bool) -> Tensor:
+def less_one_or_not(radial: Function, s: Tensor, near_one: Tensor | bool) -> Tensor:
     if isinstance(near_one, Tensor):
         return torch.where(near_one, radial.value_less_one(s), radial.value(s))
     return radial.value_less_one(s) if near_one else radial.value(s)

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from hsic_kernels.backends.base import Backend, Program
 from hsic_kernels.backends.torch.covariance import CovarianceProgram
-from hsic_kernels.backends.triton.layout import KINDS, WIDEST, halves
+from hsic_kernels.backends.triton.layout import WIDEST, halves
 from hsic_kernels.backends.triton.settings import Settings, look_up
 from hsic_kernels.core import accuracy
 from hsic_kernels.core.fixed_point import Bank
-from hsic_kernels.core.spec import GIVEN, Inputs, KernelSpec, Problem
+from hsic_kernels.core.spec import Inputs, Problem
 
 _OLDEST = (3, 5)
 
@@ -100,9 +100,6 @@ class TritonBackend(Backend):
 
     def describe(self) -> str:
         return f"Triton {self._version}" + (", interpreted" if self._interpreted else "")
-
-    def knows(self, kernel: KernelSpec) -> bool:
-        return kernel in KINDS or kernel == GIVEN
 
     def needs_one_type(self, mode: str) -> bool:
         return mode == "cka"  # Its backward kernels choose between x and y as they run.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.triton import gram, layout
+from hsic_kernels.backends.triton import gram, kinds, layout
 from hsic_kernels.backends.triton.kernels import bank as kernels
 from hsic_kernels.backends.triton.launch import Argument, Pointer, Recording
 from hsic_kernels.backends.triton.layout import divide_up
@@ -63,9 +63,9 @@ def _replace_terms(
     to.launch(
         kernels.replace_terms,
         min(count * divide_up(n, settings.bank.cols), 64 * settings.programs),
-        settings.bank,
+        kinds.with_kernels(settings, (form.kernel,)).bank,
         *(form.queue, _SUM, rows, places, count, int(afresh), n, d),
-        *(layout.KINDS[form.kernel], _INVERSE, *Format.of(form.kernel)),
+        *(kinds.kind_of(form.kernel, [form.kernel]), _INVERSE, *Format.of(form.kernel)),
     )
 
 

@@ -24,10 +24,11 @@ from hsic_kernels.backends.triton.kernels import pull, ties, weights
 from hsic_kernels.backends.triton.kernels.arguments import hide
 from hsic_kernels.backends.triton.launch import Argument, Pointer, Recording
 from hsic_kernels.backends.triton.layout import Partition, divide_up
-from hsic_kernels.backends.triton.settings import with_own_term, with_tile
+from hsic_kernels.backends.triton.settings import for_gradient, with_tile
 from hsic_kernels.backends.workspace import Region
 from hsic_kernels.core.bandwidth import MOST_ROWS
 from hsic_kernels.core.estimators import Estimator
+from hsic_kernels.core.spec import PRECOMPUTED
 
 _MOST_SHARES = 16  # One program of `pull` walks through them all.
 
@@ -43,6 +44,11 @@ class Target(NamedTuple):
     rows: Pointer | None
     sigmas: Pointer | None
     low: Region | None = None  # What rounding to float32 left over, if more is to be added.
+
+    @property
+    def is_matrix(self) -> bool:
+        """The weights of a precomputed matrix are its gradient, so nothing is pulled."""
+        return self.side.operand.kernel == PRECOMPUTED
 
     @classmethod
     def of(cls, to: Recording, context: Context, side: Side) -> "Target":
@@ -71,6 +77,7 @@ def compute(to: Recording, context: Context, terms_of: TermsOf) -> None:
             to.call(torch.Tensor.zero_, pointer)
     # Choosing between two jobs takes registers that CKA's weights do not leave.
     together = settings.together and len(by_type(context.sides)) == 1 and problem.mode != "cka"
+    together &= not any(target.is_matrix for target in targets)
     partition = Partition.of(problem, settings)
     before_records, sides = to.scratch.used, prepare.pack_again(to, context)
     for halves in context.precisions:
@@ -87,7 +94,8 @@ def compute(to: Recording, context: Context, terms_of: TermsOf) -> None:
 
 
 def _with_low(to: Recording, target: Target, partition: Partition) -> Target:
-    if not target.rows or not (target.side.median or partition.side < partition.problem.n):
+    adds_more = target.side.median or partition.side < partition.problem.n
+    if not target.rows or target.is_matrix or not adds_more:
         return target
     low = to.scratch.take(torch.float32, *target.side.operand.shape)
     if partition.problem.tiles:
@@ -111,7 +119,11 @@ def _batches(
     room = min(2 * settings.programs // tiles, fit) // members
     most, shares = min(fit, members), max(min(room, computed, _MOST_SHARES), 1)
     size = most * shares * partition.images * partition.image_size
-    images = to.scratch.take(torch.float64, size if target.rows else 1)
+    images: Pointer
+    if target.rows and target.is_matrix:
+        shares, images = 1, target.rows
+    else:
+        images = to.scratch.take(torch.float64, size if target.rows else 1)
     sigma_parts = to.scratch.take(torch.float64, most * shares * tiles)
     wants = bool(target.rows), bool(target.sigmas)
     both = context.input(side, halves), images, sigma_parts
@@ -138,7 +150,7 @@ def _blocks(
     problem, settings, tile = context.problem, context.settings, context.settings.side
     _, _, weighing, pulling = settings.products(halves)
     pulling = with_tile(pulling, tile)
-    weighing = with_own_term(weighing) if problem.mode == "cka" else weighing
+    weighing = for_gradient(weighing, problem.mode == "cka", batches[0].target.is_matrix)
     estimator = Estimator.of(problem.n, problem.unbiased)
     # A launch that will most likely leave at once should have few programs to start.
     most = 2 * settings.programs if context.halves and not halves else None
@@ -148,7 +160,11 @@ def _blocks(
         shared = context.summary.needs_float64, problem.n, *block, *images
         tiles, strips = block.tiles(tile), block.strips(pulling)
         jobs: list[tuple[Any, int]] = [(b.weighing, b.members * b.shares * tiles) for b in batches]
-        to.launch_tasks(weights.weigh, jobs, weighing, most, *shared, int(estimator.diagonal))
+        to.launch_tasks(
+            weights.weigh, jobs, weighing, most, *shared, int(estimator.diagonal), factor
+        )
+        if weighing.writes_matrix:
+            continue
         jobs = []
         for _, job, (side, rows, sigmas, _), members, _ in batches:
             chunks = divide_up(side.operand.d, pulling.chunk) * bool(rows)

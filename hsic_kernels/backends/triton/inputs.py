@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hsic_kernels.backends.triton import layout
+from hsic_kernels.backends.triton import kinds, layout
 from hsic_kernels.backends.triton.kernels.arguments import Input, hide
 from hsic_kernels.backends.triton.launch import Argument, Pointer
 from hsic_kernels.backends.triton.layout import divide_up, round_up
@@ -15,7 +15,7 @@ from hsic_kernels.backends.triton.settings import Settings
 from hsic_kernels.backends.workspace import Layout, Region, Summary
 from hsic_kernels.core import bandwidth
 from hsic_kernels.core.bandwidth import MOST_ROWS
-from hsic_kernels.core.spec import GIVEN, Inputs, Operand, Problem
+from hsic_kernels.core.spec import GIVEN, PRECOMPUTED, Inputs, Operand, Problem
 
 # The values that a pass is replayed with. From DATA on, each is followed by the same for y. OUTPUT
 # is its gradient in a backward pass, and SIGMA the sample's rows under the median rule.
@@ -74,6 +74,7 @@ class Side:
     """An operand, and where the things that the kernels make of it lie."""
 
     number: int  # 0 for x, and 1 for y.
+    kind: int  # Of its kernel.
     operand: Operand
     data: Argument
     slice_width: int
@@ -89,6 +90,7 @@ class Side:
     def take(
         cls,
         number: int,
+        kind: int,
         x: Operand,
         data: Argument,
         width: int,
@@ -96,7 +98,8 @@ class Side:
         block: Layout,
     ) -> "Side":
         size = layout.HEADER_FIELDS + divide_up(x.d, width) + x.d
-        return cls(number, x, data, width, median, block.take(torch.float64, x.members, size))
+        headers = block.take(torch.float64, x.members, size)
+        return cls(number, kind, x, data, width, median, headers)
 
     def with_records(self, halves: int, block: Layout) -> "Side":
         if self.records or not halves:
@@ -146,7 +149,7 @@ class Side:
             stored.shape[-1] // 8,
         )
         sizes = hide(
-            *(bool(self.stored) and reads_stored, layout.KINDS[x.kernel], x.d, self.slices),
+            *(bool(self.stored) and reads_stored, self.kind, x.d, self.slices),
             *(self.slice_width, x.strides[1], *(stride * step for stride in strides)),
         )
         return Input(self.data, self.headers, records, stored, *sizes)
@@ -164,6 +167,8 @@ class Context:
 
     def __init__(self, problem: Problem, settings: Settings, halves: int) -> None:
         whole = not problem.tiles  # A range is not the same tiles in both passes, so it keeps none.
+        kernels = tuple(x.kernel for x in problem.operands)
+        settings = kinds.with_kernels(settings, kernels)
         self.problem, self.settings, self.halves = problem, settings, halves
         self.workspace = workspace = Layout(WORKSPACE)
         self.summary = Summary.of(problem, workspace)
@@ -176,10 +181,14 @@ class Context:
         for number, x in enumerate(problem.operands):
             if x.kernel == GIVEN:
                 continue
+            if x.kernel == PRECOMPUTED:  # It needs a header alone, so one column stands for it.
+                x = x._replace(d=1)
             median = Median.take(x, settings, workspace) if x.bandwidth == "median" else None
             data = Argument(DATA + number, x.dtype, aligned=False)
             width = layout.slice_width(x, settings, whole)
-            side = Side.take(number, x, data, width, median, workspace)
+            side = Side.take(
+                number, kinds.kind_of(x.kernel, kernels), x, data, width, median, workspace
+            )
             if whole and problem.mode != "median" and self._stores(side):
                 side = side.with_stored_pairs(settings, workspace)
             size = 4 * x.members * layout.record_size(x, side.slices, halves)
@@ -198,6 +207,8 @@ class Context:
 
     def _stores(self, side: Side) -> bool:
         x, settings = side.operand, self.settings
+        if x.kernel == PRECOMPUTED:
+            return False
         columns, work = settings.stored_from
         saves_work = (
             self._is_read_again(side) and x.d >= columns and x.members * x.n**2 * x.d >= work

@@ -24,10 +24,8 @@ import torch
 from hsic_kernels.backends.triton.settings import Settings, Tiling
 from hsic_kernels.core.accuracy import roughness
 from hsic_kernels.core.bandwidth import MOST_ROWS
-from hsic_kernels.core.spec import LINEAR, KernelSpec, Operand, Problem
+from hsic_kernels.core.spec import Operand, Problem
 
-# The kernels that the device code has. kernels/functions.py has a branch for each function.
-KINDS = {LINEAR: 0, KernelSpec("distance", "gaussian"): 1, KernelSpec("distance", "imq"): 2}
 WIDEST = 16_000_000  # Columns. Offsets within a strip of 128 rows are 32-bit.
 
 HEADER_FIELDS, ROW_PAD, COLUMN_PAD = 8, 256, 16

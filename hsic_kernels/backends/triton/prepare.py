@@ -154,7 +154,7 @@ def _search_apart(to: Recording, context: Context, side: Side) -> None:
             layout.slice_width(batch, settings, True),
             side.median.part(first, batch.members),
         )
-        some = Side.take(side.number, batch, data, width, found, to.scratch)
+        some = Side.take(side.number, side.kind, batch, data, width, found, to.scratch)
         some = some.with_stored_pairs(settings, to.scratch)
         _search(to, context, _pack_and_measure(to, context, [some], halves))
         to.scratch.used = used

@@ -27,6 +27,16 @@ class Tiling:
     stages: int = 3
     registers: int | None = None  # Unless told, the assembler may spill to fit more programs.
     own_term: bool = False  # Whether a gradient's weights hold the input's own matrix too.
+    writes_matrix: bool = False  # Whether those weights are the gradient of a precomputed matrix.
+    reads_matrices: bool = False  # Whether an input may be one.
+    # kinds.py describes mixtures. Each has an item in the next four, as in functions.BuiltIn, and
+    # MOST_SCALES factors.
+    mixtures: int = 0
+    functions: tuple[int, ...] = ()
+    halfway: tuple[float, ...] = ()
+    harmless: tuple[float, ...] = ()
+    scales: tuple[int, ...] = ()
+    factors: tuple[float, ...] = ()
 
 
 class Products(NamedTuple):
@@ -78,8 +88,8 @@ def with_halves(tiling: Tiling, halves: int) -> Tiling:
 
 
 @cache
-def with_own_term(tiling: Tiling) -> Tiling:
-    return replace(tiling, own_term=True)
+def for_gradient(tiling: Tiling, own_term: bool, writes_matrix: bool) -> Tiling:
+    return replace(tiling, own_term=own_term, writes_matrix=writes_matrix)
 
 
 @cache

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from hsic_kernels.backends.triton import layout
+from hsic_kernels.backends.triton import kinds, layout
 
-_KINDS = {kernel.function: tl.constexpr(kind) for kernel, kind in layout.KINDS.items()}
-LINEAR, GAUSSIAN, IMQ = _KINDS["identity"], _KINDS["gaussian"], _KINDS["imq"]
+PRECOMPUTED, LINEAR, GAUSSIAN, IMQ = map(tl.constexpr, kinds.KINDS.values())
+FIRST_MIXTURE = tl.constexpr(kinds.FIRST_MIXTURE)
 
 HEADER_FIELDS = tl.constexpr(layout.HEADER_FIELDS)
 ROW_PAD, COLUMN_PAD = tl.constexpr(layout.ROW_PAD), tl.constexpr(layout.COLUMN_PAD)

@@ -13,10 +13,11 @@ import triton.language as tl
 
 from hsic_kernels.backends.triton import layout
 from hsic_kernels.backends.triton.kernels import tiles
-from hsic_kernels.backends.triton.kernels.arguments import LINEAR, kernel, widen
-from hsic_kernels.backends.triton.kernels.functions import FAR_IN_FLOAT64, radial
-from hsic_kernels.core import fixed_point
+from hsic_kernels.backends.triton.kernels.arguments import FIRST_MIXTURE, LINEAR, kernel, widen
+from hsic_kernels.backends.triton.kernels.functions import cut_off, radial
+from hsic_kernels.core import fixed_point, functions
 
+_MOST_SCALES = tl.constexpr(functions.MOST_SCALES)
 _DIGIT_BITS = tl.constexpr(fixed_point.DIGIT_BITS)
 # The fields of the places, each with an entry for each row. The rows of its class that stay are
 # `count` from `start` on in ORDER, and take the slots from `first` on. It has a `rank` among them.
@@ -102,12 +103,13 @@ def _add_terms(
     inverse: tl.tensor,
     digits: tl.tensor,
     lowest: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
     if kind == LINEAR:
         g = distances * 0.5
     else:
-        s = distances * inverse * inverse
-        g = distances * 0 - radial(kind, tl.where(s > FAR_IN_FLOAT64, FAR_IN_FLOAT64, s), 1.0)[0]
+        ones = tl.where(kind < FIRST_MIXTURE, 1, _MOST_SCALES).to(tl.float64)
+        g = distances * 0 - radial(kind, cut_off(distances * inverse * inverse), ones, S)[0]
     g, ceiling = g * _power_of_two(-lowest), _power_of_two(digits * _DIGIT_BITS)
     g = tl.where(g < ceiling, tl.abs(g), ceiling)
     exponent = (g.to(tl.int64, bitcast=True) >> 52).to(tl.int32) - 1023
@@ -169,8 +171,10 @@ def replace_terms(
                 before = _add_squares(before, class_at + slot * d, widen(old, True), columns, d)
                 after = _add_squares(after, rows_at + row * d, widen(new, True), columns, d)
             to_at = gram_sum_at + (slot * n + slots) * digits
-            _add_terms(to_at, _fold(before, S), counted & placed, -1, kind, inverse, digits, lowest)
-            _add_terms(to_at, _fold(after, S), counted, 1, kind, inverse, digits, lowest)
+            _add_terms(
+                to_at, _fold(before, S), counted & placed, -1, kind, inverse, digits, lowest, S
+            )
+            _add_terms(to_at, _fold(after, S), counted, 1, kind, inverse, digits, lowest, S)
 
 
 @kernel

@@ -8,12 +8,17 @@ import triton
 import triton.language as tl
 
 from hsic_kernels.backends.triton import layout
-from hsic_kernels.backends.triton.kernels.arguments import HEADER_FIELDS, LINEAR, Member
-from hsic_kernels.backends.triton.kernels.functions import FAR, radial
+from hsic_kernels.backends.triton.kernels.arguments import (
+    HEADER_FIELDS,
+    LINEAR,
+    PRECOMPUTED,
+    Member,
+)
+from hsic_kernels.backends.triton.kernels.functions import FAR, radial, scales_near_one
 
 (
     TYPICAL,  # The value that is taken off the kernel.
-    ONE,  # 1 if that is taken off too, or else 0.
+    ONES,  # How many of the kernel's scales have 1 taken off too.
     INVERSE,  # 1 / sigma. It is NaN for a bad bandwidth, and 1 for the linear kernel.
     POWER,  # A power of two near the inverse. Scaling by it changes no digit of a float32.
     POWER_TO_S,  # What turns a squared distance at that scale into s.
@@ -48,7 +53,17 @@ def typical_distance(x: Member) -> tl.tensor:
 
 
 @triton.jit
-def complete(x: Member, inverse: tl.tensor, centred: tl.tensor) -> None:
+def _typical_entry(x: Member) -> tl.tensor:
+    """Of a precomputed matrix: the median of 16 entries, off its diagonal."""
+    parts = tl.arange(0, 16)
+    rows, cols = x.n.to(tl.int64) * parts // 16, x.n.to(tl.int64) * ((parts + 8) % 16) // 16
+    entries = tl.load(x.data_at + rows * x.row_stride + cols).to(tl.float64)
+    smaller = tl.sum((entries[None, :] < entries[:, None]).to(tl.int32), 1)
+    return tl.max(tl.where(smaller < 8, entries, float("-inf")))
+
+
+@triton.jit
+def complete(x: Member, inverse: tl.tensor, centred: tl.tensor, S: tl.constexpr) -> None:
     """Writes the other fields, once SCALE and the typical distances are there."""
     ratio = inverse / tl.load(x.header_at + SCALE)
     to_s = tl.where(ratio * ratio > _LARGEST, _LARGEST, ratio * ratio)
@@ -57,10 +72,15 @@ def complete(x: Member, inverse: tl.tensor, centred: tl.tensor) -> None:
     rest = tl.where(inverse > 2 * power, 2, inverse / power)
     s = typical_distance(x) * to_s
     s = tl.where(s < FAR, s, FAR).to(tl.float32)
-    one = (radial(x.kind, s, 0.0)[0] > 0.5).to(tl.float32)
-    shifts = (centred != 0) & (x.kind != LINEAR)
-    tl.store(x.header_at + TYPICAL, tl.where(shifts, radial(x.kind, s, one)[0], 0))
-    tl.store(x.header_at + ONE, tl.where(shifts, one, 0))
+    shifts = (centred != 0) & (x.kind > LINEAR)
+    ones = tl.where(shifts, scales_near_one(x.kind, s, S), 0)
+    typical = radial(x.kind, s, ones, S)[0].to(tl.float64)
+    typical = tl.where(shifts & (typical == typical), typical, 0)
+    if S.reads_matrices:  # noqa: SIM102  The first test is made by the compiler.
+        if (centred != 0) & (x.kind == PRECOMPUTED):
+            typical = _typical_entry(x)
+    tl.store(x.header_at + TYPICAL, typical)
+    tl.store(x.header_at + ONES, ones)
     tl.store(x.header_at + INVERSE, inverse)
     tl.store(x.header_at + POWER, power)
     tl.store(x.header_at + POWER_TO_S, rest * rest)

@@ -22,6 +22,7 @@ from hsic_kernels.backends.triton.kernels.arguments import (
     own_tasks,
     slice_of,
 )
+from hsic_kernels.backends.triton.kernels.functions import harmless
 from hsic_kernels.backends.triton.kernels.pairs import (
     stored_tile_at,
     to_distances,
@@ -141,7 +142,7 @@ def _slice(task: Task, is_sought: tl.tensor, S: tl.constexpr) -> tl.tensor:
         tile, norms = to_distances(tile, row_norms, col_norms)
         guess = tl.load(header.typical_distance_at(x, task.part)) * HARMLESS_GUESS
         marked = near.is_near(
-            tile, norms, tl.where(is_sought, guess, 1 / x.slices * near.HARMLESS), S
+            tile, norms, tl.where(is_sought, guess, harmless(x.kind, S) / x.slices), S
         )
         if S.halves > 0:
             # The median rule has to know which distances are zero.
@@ -186,4 +187,4 @@ def measure(
                     tl.atomic_add(task.counters_at + DISTANCES, found, sem="relaxed")
                     widen_range(task.counters_at + LEAST, key_of(tile), chosen)
                 elif (left == 0) & (x.slices > 1) & (again == 0):
-                    header.complete(x, tl.load(x.header_at + header.SCALE), centred)
+                    header.complete(x, tl.load(x.header_at + header.SCALE), centred, S)

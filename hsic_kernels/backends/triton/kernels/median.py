@@ -17,6 +17,7 @@ import triton.language as tl
 
 from hsic_kernels.backends.triton.kernels import header, measure, near, tiles
 from hsic_kernels.backends.triton.kernels.arguments import count, job_for, kernel
+from hsic_kernels.backends.triton.kernels.functions import harmless
 from hsic_kernels.backends.triton.kernels.measure import BINS, FIRST_BIN, LARGEST_KEY, Task
 from hsic_kernels.backends.triton.kernels.pairs import stored_norms, stored_tile_at, to_distances
 from hsic_kernels.backends.triton.kernels.products import inner_products
@@ -186,9 +187,10 @@ def select(
     counted = measure.counted(task, tile, S)
     candidates = counted & (tile >= low) & (tile <= high)
     before, wanted = tl.sum((counted & (tile < low)).to(tl.int32)), candidates
-    if guess > low * near.HARMLESS:  # Sigma is less than was guessed, so more pairs are near.
+    harmless_norms = low * harmless(x.kind, S)
+    if guess > harmless_norms:  # More pairs are near than was guessed.
         norms = stored_norms(x, top, S)[:, None] + stored_norms(x, left, S)[None, :]
-        wanted |= (tile > 0) & (tile < norms * near.SHARE) & (norms > low * near.HARMLESS)
+        wanted |= (tile > 0) & (tile < norms * near.SHARE) & (norms > harmless_norms)
     work, last = tl.sum(wanted.to(tl.int32)), task.part == 0
     if work > 0:
         exact = _measure_exactly(task, wanted, work * _DENSE > S.rows * S.cols, S)
@@ -205,4 +207,4 @@ def select(
             sigma = tl.where(_read(counters_at, measure.NORM) > _INFINITE_KEY, float("nan"), sigma)
             tl.store(search.sigmas_at + task.member, sigma)
             tl.store(search.tie_counts_at + task.member, 0)
-            header.complete(x, header.inverse_of(sigma), centred)
+            header.complete(x, header.inverse_of(sigma), centred, S)

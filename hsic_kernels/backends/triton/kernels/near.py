@@ -14,8 +14,7 @@ from hsic_kernels.backends.triton.kernels.functions import FAR
 # A pair is near if its squared distance is less than this share of |a|² + |b|². That is where
 # float32 loses three bits, and float64 eight.
 SHARE, _SHARE_IN_FLOAT64 = tl.constexpr(2.0**-3), tl.constexpr(2.0**-8)
-# But with |a|² + |b|² below this many sigma², the lost digits are below a kernel's own rounding.
-HARMLESS = tl.constexpr(4.0)
+_EXACT = tl.constexpr(1e29)  # Only a kernel whose distances are exact finds such norms harmless.
 _RUN = tl.constexpr(16)
 _OVERFLOWING = tl.constexpr(2.0**1000)
 
@@ -27,7 +26,7 @@ def is_near(
     if S.halves > 0:
         near = (distances < norms * SHARE) & (norms > harmless)
     else:
-        near = distances < norms * _SHARE_IN_FLOAT64
+        near = distances < norms * tl.where(harmless < _EXACT, _SHARE_IN_FLOAT64, 0.0)
     if norms.dtype == tl.float64:
         near |= norms > _OVERFLOWING
     return near

@@ -189,4 +189,4 @@ def pack(
                 )
             if (x.slices == 1) & (source != SOUGHT):
                 tl.debug_barrier()  # One thread stored what all now read.
-                header.complete(x, scale, centred)
+                header.complete(x, scale, centred, S)

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from hsic_kernels.backends.triton.kernels import header, near, tiles
-from hsic_kernels.backends.triton.kernels.arguments import LINEAR, Member
-from hsic_kernels.backends.triton.kernels.functions import FAR, FAR_IN_FLOAT64, radial
+from hsic_kernels.backends.triton.kernels.arguments import LINEAR, PRECOMPUTED, Member
+from hsic_kernels.backends.triton.kernels.functions import cut_off, harmless, radial
 from hsic_kernels.backends.triton.kernels.products import inner_products
 
 
@@ -46,12 +46,6 @@ def with_exact_diagonal(
 
 
 @triton.jit
-def _cut_off(s: tl.tensor) -> tl.tensor:
-    FARTHEST: tl.constexpr = FAR if s.dtype == tl.float32 else FAR_IN_FLOAT64
-    return tl.where(s > FARTHEST, FARTHEST, s)
-
-
-@triton.jit
 def pairs(
     x: Member, top: tl.tensor, left: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -62,7 +56,7 @@ def pairs(
         tile_at = stored_tile_at(x, tl.minimum(top, left), tl.maximum(top, left), S)
         tile = (tl.load(tile_at) * to_s).to(TYPE)
         if x.kind != LINEAR:
-            tile = _cut_off(tile)
+            tile = cut_off(tile)
         if top > left:
             tile = tl.trans(tile)
         row_norms = (stored_norms(x, top, S) * to_s).to(TYPE)
@@ -73,20 +67,42 @@ def pairs(
         if x.kind != LINEAR:
             rest = header.read(x, header.POWER_TO_S, S) if S.halves > 0 else 1.0
             tile, norms = to_distances(tile, row_norms, col_norms)
-            marked = near.is_near(tile, norms, 1 / rest * near.HARMLESS, S)
+            marked = near.is_near(tile, norms, harmless(x.kind, S) / rest, S)
             tile = near.measure(x, tile, marked, top, left, scale, S)
             tile = with_exact_diagonal(tile, row_norms, top, left, S) * rest
             if S.halves == 0:  # In float32, no s can have overflowed.
-                tile = _cut_off(tile)
+                tile = cut_off(tile)
             row_norms, col_norms = row_norms * rest, col_norms * rest
     return tile, row_norms, col_norms
 
 
 @triton.jit
-def values(x: Member, top: tl.tensor, left: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Entries outside the matrix mean nothing."""
+def _from_rows(x: Member, top: tl.tensor, left: tl.tensor, S: tl.constexpr) -> tl.tensor:
     tile = pairs(x, top, left, S)[0]
     if x.kind != LINEAR:
-        tile = radial(x.kind, tile, header.read(x, header.ONE, S))[0]
+        tile = radial(x.kind, tile, header.read(x, header.ONES, S), S)[0]
         tile -= header.read(x, header.TYPICAL, S)
+    return tile
+
+
+@triton.jit
+def _from_matrix(x: Member, top: tl.tensor, left: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Of the mean of a precomputed matrix and its transpose."""
+    typical = header.read(x, header.TYPICAL, S)
+    rows, cols = top + tl.arange(0, S.rows), left + tl.arange(0, S.cols)
+    inside = tiles.inside(top, left, x.n, S)
+    own = tl.load((x.data_at + rows * x.row_stride)[:, None] + cols[None, :], inside, other=0)
+    mirror = tl.load((x.data_at + cols * x.row_stride)[None, :] + rows[:, None], inside, other=0)
+    return (own.to(typical.dtype) - typical) * 0.5 + (mirror.to(typical.dtype) - typical) * 0.5
+
+
+@triton.jit
+def values(x: Member, top: tl.tensor, left: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Entries outside the matrix mean nothing."""
+    if not S.reads_matrices:
+        tile = _from_rows(x, top, left, S)
+    elif x.kind == PRECOMPUTED:
+        tile = _from_matrix(x, top, left, S)
+    else:
+        tile = _from_rows(x, top, left, S)
     return tile

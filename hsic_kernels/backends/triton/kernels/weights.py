@@ -2,7 +2,8 @@
 
     dx_i = 2/sigma² sum over j of W_ij (x_j - x_i),    dsigma = sum of W∘s / sigma,
 
-and for the linear kernel W = G and dX = 2 W X. G is a weighted sum of centred matrices: for each
+and for the linear kernel W = G and dX = 2 W X. A precomputed matrix has G itself as its gradient.
+G is a weighted sum of centred matrices: for each
 output that the member takes part in, the mean of one or more terms. For CKA there is
 one output, and the member's own matrix is its second term, which counts twice.
 """
@@ -25,7 +26,7 @@ from hsic_kernels.backends.triton.kernels.arguments import (
     padded,
     stride,
 )
-from hsic_kernels.backends.triton.kernels.functions import radial
+from hsic_kernels.backends.triton.kernels.functions import harmless, radial
 from hsic_kernels.backends.triton.kernels.pairs import pairs, values
 
 # What an output's terms are: the Gram matrix of the other input's member of that number, those of
@@ -61,7 +62,9 @@ class Job(NamedTuple):
 
     terms: Terms
     own: Input
-    images_at: Any  # For each member and each share, the images that kernels/images.py describes.
+    # For each member and each share, the images that kernels/images.py describes. For a
+    # precomputed matrix, its gradient.
+    images_at: Any
     sigma_parts_at: Any  # (members, shares, tiles): the sums of W∘s.
     first_member: Any
     shares: Any  # Of the terms. Each has weights of its own.
@@ -184,17 +187,41 @@ def _times_slope(
 ) -> tuple[tl.tensor, tl.tensor]:
     """W, and which of its pairs are near."""
     s, row_norms, col_norms = pairs(x, top, left, S)
-    w = tiles.clear_margin(g * radial(x.kind, s, 0.0)[1], top, left, x.n, S)
+    w = tiles.clear_margin(g * radial(x.kind, s, 0.0, S)[1], top, left, x.n, S)
     if wants_sigma:
         tl.store(
             sigma_part_at, tl.sum(tl.sum((w * s).to(tl.float64), 1)) * tl.where(top == left, 1, 2)
         )
-    is_near = near.is_near(s, row_norms[:, None] + col_norms[None, :], near.HARMLESS, S)
+    is_near = near.is_near(s, row_norms[:, None] + col_norms[None, :], harmless(x.kind, S), S)
     # Equal rows do not pull on each other, and nor does a row on itself.
     w = tl.where(is_near & (s == 0), w * 0, w)
     if top == left:
         w = tl.where(tiles.diagonal(top, left, S), 0, w)
     return w, is_near & (w != 0)
+
+
+@triton.jit
+def _without_diagonal(
+    g: tl.tensor, diagonal: tl.tensor, top: tl.tensor, left: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Unless it counts."""
+    if (top == left) & (diagonal == 0):
+        g = tl.where(tiles.diagonal(top, left, S), 0, g)
+    return g
+
+
+@triton.jit
+def _store_twice(
+    matrix_at: tl.tensor,
+    g: tl.tensor,
+    n: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    inside, wide = tiles.inside(top, left, n, S), n.to(tl.int64)
+    tl.store(matrix_at + tiles.places(top, left, wide, 1, S), g, inside)
+    tl.store(matrix_at + tiles.places(top, left, 1, wide, S), g, inside & (top != left))
 
 
 @kernel
@@ -212,6 +239,7 @@ def weigh(
     side: tl.int32,  # Of an image, in tiles.
     each_images: tl.int32,  # 1 or 2 for each member and share.
     diagonal: tl.int32,
+    factor: tl.float64,  # Of a precomputed matrix's gradient.
     S: tl.constexpr,
 ) -> None:
     end, step = own_tasks(tasks, S)
@@ -234,25 +262,28 @@ def weigh(
             top, left = block_top + down, block_left + across
             member = count(job.first_member) + panel // shares
             g = _centred_sum(job, member, panel % shares, n, top, left, S)
-            x = member_of(job.own, member, n)
-            if x.kind == LINEAR:
-                if (top == left) & (diagonal == 0):
-                    g = tl.where(tiles.diagonal(top, left, S), 0, g)
-                w, is_near = tiles.clear_margin(g, top, left, n, S), tl.zeros(g.shape, tl.int1)
+            if S.writes_matrix:
+                g = _without_diagonal(g, diagonal, top, left, S) * tl.full([], factor, tl.float64)
+                _store_twice(job.images_at + member.to(tl.int64) * n * n, g, n, top, left, S)
             else:
-                wants_sigma = count(job.wants_sigma) != 0
-                w, is_near = _times_slope(
-                    x, g, job.sigma_parts_at + task, wants_sigma, top, left, S
-                )
-            if count(job.wants_rows) != 0:
-                mirror = images.image_of(job.images_at, panel * each_images, side, S.rows)
-                index = panel * each_images + (block_top != block_left).to(tl.int32)
-                image = images.image_of(job.images_at, index, side, S.rows)
-                has_near = tl.max(tl.max(is_near.to(tl.int32), 1)) != 0
-                if S.halves > 0 and has_near:
-                    images.store_near(image, tl.where(is_near, w, 0), down, across, 1, S)
+                x = member_of(job.own, member, n)
+                if x.kind == LINEAR:
+                    g = _without_diagonal(g, diagonal, top, left, S)
+                    w, is_near = tiles.clear_margin(g, top, left, n, S), tl.zeros(g.shape, tl.int1)
+                else:
+                    wants_sigma = count(job.wants_sigma) != 0
+                    w, is_near = _times_slope(
+                        x, g, job.sigma_parts_at + task, wants_sigma, top, left, S
+                    )
+                if count(job.wants_rows) != 0:
+                    mirror = images.image_of(job.images_at, panel * each_images, side, S.rows)
+                    index = panel * each_images + (block_top != block_left).to(tl.int32)
+                    image = images.image_of(job.images_at, index, side, S.rows)
+                    has_near = tl.max(tl.max(is_near.to(tl.int32), 1)) != 0
+                    if S.halves > 0 and has_near:
+                        images.store_near(image, tl.where(is_near, w, 0), down, across, 1, S)
+                        if top != left:
+                            images.store_near(mirror, tl.where(is_near, w, 0), across, down, 0, S)
+                    images.store(image, x, w, is_near, has_near, down, across, left, 1, S)
                     if top != left:
-                        images.store_near(mirror, tl.where(is_near, w, 0), across, down, 0, S)
-                images.store(image, x, w, is_near, has_near, down, across, left, 1, S)
-                if top != left:
-                    images.store(mirror, x, w, is_near, has_near, across, down, top, 0, S)
+                        images.store(mirror, x, w, is_near, has_near, across, down, top, 0, S)
