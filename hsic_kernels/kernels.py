@@ -4,7 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -112,6 +112,7 @@ class Radial(ABC):
     # That of the class serves a kernel with no constants and one scale. Any other has its own.
     spec: ClassVar[KernelSpec]
     reads_self: ClassVar[bool]  # Whether the function may have constants.
+    constants: ClassVar[tuple[str, ...]]  # The names of the fields that hold them.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -125,6 +126,13 @@ class Radial(ABC):
         )
         if cls.reads_self and "__init__" in vars(cls):
             raise TypeError(f"{cls.__name__} must have dataclass fields in place of __init__")
+        names = [
+            name
+            for parent in reversed(cls.__mro__)
+            for name, kind in inspect.get_annotations(parent).items()
+            if cls.reads_self and name not in ("sigma", "scales") and "ClassVar" not in str(kind)
+        ]
+        cls.constants = tuple(dict.fromkeys(names))
         # A subclass that may change the function gets a name of its own, whatever it inherits
         # from. So no back end can take it for a function that it has built in.
         for name, known in () if cls.reads_self else FUNCTIONS.items():
@@ -136,7 +144,7 @@ class Radial(ABC):
         FUNCTIONS[cls.spec.function] = cls
 
     def __post_init__(self) -> None:
-        if self.reads_self or self.scales is not _ONE_SCALE:
+        if self.reads_self or type(self.scales) is not tuple or self.scales != _ONE_SCALE:
             self._describe()
         # A tensor may change after this, so its value is checked where it is used.
         if self.sigma is None or isinstance(self.sigma, Tensor):
@@ -161,11 +169,6 @@ class Radial(ABC):
             s = s.detach().clone().requires_grad_()
             return -2 * torch.autograd.grad(self.value(s).sum(), s)[0]
 
-    @classmethod
-    def constants(cls) -> list[str]:
-        """The names of the fields that the function may read."""
-        return [own.name for own in fields(cls)[2:] if cls.reads_self]
-
     def _describe(self) -> None:
         scales = self.scales.tolist() if hasattr(self.scales, "tolist") else self.scales
         if not isinstance(scales, Iterable) or not all(map(_is_number, scales := tuple(scales))):
@@ -175,7 +178,7 @@ class Radial(ABC):
         for scale in scales:
             check_bandwidth("scales", scale)
         parameters = []
-        for name in self.constants():
+        for name in self.constants:
             if not isinstance(constant := getattr(self, name), Real):
                 raise TypeError(f"{name} must be a number, got {constant!r}")
             parameters.append(float(constant))

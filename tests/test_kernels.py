@@ -220,11 +220,12 @@ def test_create_graph_is_finite_at_duplicates(kernel):
 
 @pytest.mark.parametrize("kernel", ["matern-2.5", "distance", "delta", "own", "precomputed"])
 def test_compiled_and_mapped(kernel):
-    kernel = (FUSED | OTHERS).get(kernel, lambda sigma: Precomputed())(2.0)
+    make = (FUSED | OTHERS).get(kernel, lambda sigma: Precomputed())
+    module = HSICLoss(make(torch.tensor(3.0)), Linear())
     x, y = randn(3, 8, 8).round(), randn(8, 2, seed=1)
 
     def function(x):
-        return hsic(x, y, kernel, Linear())
+        return hsic(x, y, make(2.0), Linear()) + module(x, y)
 
     expected, (gradient,) = value_and_gradients(function, [x])
     for other in torch.compile(function, backend="aot_eager", fullgraph=True), torch.vmap(function):

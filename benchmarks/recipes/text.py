@@ -15,13 +15,10 @@ CANDIDATES = {
         "hood": [{"weight": 16384}],
         "hood-bank": [{"sigma": None, "weight": 128}],
     },
-    "matched": {
-        "k-base": [{}],
-        "oe": [{"weight": w} for w in (2, 0.5)],
-        "conditional-i": [{"weight": 1000}, OWN_SCALE],
-    },
+    # The defaults of `condi train`.
+    "matched": {"k-base": [{}], "oe": [{"weight": 0.5}], "conditional-i": [OWN_SCALE]},
 }
-MAIN = "k-base", "oe", "conditional-i"
+MAIN = "oe", "conditional-i"  # They get three seeds.
 
 
 def candidates(folder: Path, out: Path, precision: str) -> list[Job]:

@@ -40,7 +40,7 @@ def as_function(kernel: KernelSpec) -> KernelSpec:
 
 def _split(kernel: KernelSpec) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Its constants, and 1 / scale² for each of its scales, the widest first."""
-    count = len(FUNCTIONS[kernel.function].constants())
+    count = len(FUNCTIONS[kernel.function].constants)
     scales = kernel.parameters[count:] or (1.0,)
     return kernel.parameters[:count], tuple(1 / scale / scale for scale in scales)
 
@@ -51,7 +51,7 @@ class Function:
     def __init__(self, kernel: KernelSpec) -> None:
         kind, (constants, self._factors) = FUNCTIONS[kernel.function], _split(kernel)
         self._radial = object.__new__(kind)
-        vars(self._radial).update(zip(kind.constants(), constants, strict=True))
+        vars(self._radial).update(zip(kind.constants, constants, strict=True))
         # Any other may be steep at 0, as a function of the distance itself is.
         self.is_steep = kind not in (Gaussian, IMQ, Step)
         self.largest_factor = self._factors[-1]
