@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import condi.reporting.paper
-from hsic_kernels import IMQ, Gaussian, Kernel, Linear
+from hsic_kernels import IMQ, Delta, Distance, Gaussian, Kernel, Linear, Matern, Precomputed
 from hsic_kernels.core import bandwidth
 
 
@@ -35,6 +35,18 @@ def _median(distances: Tensor) -> Tensor:
 def _gram(x: Tensor, kernel: Kernel) -> Tensor:
     if isinstance(kernel, Linear):
         return x @ x.mT
+    if isinstance(kernel, Precomputed):
+        return x
+    if isinstance(kernel, Delta):
+        return (x[:, :, None] == x[:, None, :]).float()
+    if isinstance(kernel, Distance):
+        return -_distances(x).clamp(min=1e-12).sqrt()
+    if isinstance(kernel, Matern):
+        t = _distances(x, 2 * kernel.nu / kernel.sigma**2).clamp(min=1e-12).sqrt()
+        return (-t).exp() if kernel.nu == 0.5 else (1 + t) * (-t).exp()
+    if len(kernel.scales) > 1:
+        exponents = _distances(x, -0.5 / kernel.sigma**2)
+        return sum((exponents / scale**2).exp() for scale in kernel.scales) / len(kernel.scales)
     if kernel.sigma is None:
         distances = _distances(x)
         sample = distances if x.shape[1] <= bandwidth.MOST_ROWS else _distances(bandwidth.sample(x))
@@ -66,6 +78,22 @@ def expert(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
         return ((q - q.mean(0)).T @ bank).square().sum() / (classes * (n - 1) ** 2)
     centred = _centred(_gram(bank, kernel).mean(0))
     return (_gram(q[None], kernel)[0] * centred).sum() / (n - 1) ** 2
+
+
+def hsic(x: Tensor, y: Tensor, kernel: Kernel, kernel_y: Kernel) -> Tensor:
+    centred = _centred(_gram(y[None], kernel_y)[0].to(x.dtype))
+    return (_gram(x[None], kernel)[0] * centred).sum() / (len(x) - 1) ** 2
+
+
+def mmd(x: Tensor, y: Tensor, kernel: Gaussian) -> Tensor:
+    """Biased. With a given sigma it takes three blocks of the pooled matrix, and not all four."""
+    if kernel.sigma is None:
+        weights = torch.cat([x.new_full((len(x),), 1 / len(x)), y.new_full((len(y),), -1 / len(y))])
+        return weights @ _gram(torch.cat([x, y])[None], kernel)[0] @ weights
+    factor = -0.5 / kernel.sigma**2
+    a, b = (factor * z.square().sum(1) for z in (x, y))
+    between = torch.addmm(a[:, None] + b, x, y.T, alpha=-2 * factor).exp().mean()
+    return _gram(x[None], kernel).mean() + _gram(y[None], kernel).mean() - 2 * between
 
 
 def cka(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:

@@ -343,7 +343,10 @@ def test_labels_on_a_gpu_are_reported_once_they_have_arrived(monkeypatch):
         (lambda b: setattr(b, "queue", Q), "queue must keep shape (3, 8, 5), got (8, 5)"),
         (lambda b: setattr(b, "kernel", 3.0), "kernel must be a kernel, such as Gaussian()"),
         (lambda b: setattr(b, "backend", "gpu"), "backend must be one of"),
-        (lambda b: make(Gaussian()).mean_gram(), "takes Linear(), Distance() or a number for sigma"),
+        (
+            lambda b: make(Gaussian()).mean_gram(),
+            "takes Linear(), Distance() or a number for sigma",
+        ),
         (lambda b: GramBank(3, 5, 1, Linear()), "queue_size must be at least 2, got 1"),
         (lambda b: GramBank(3.0, 5, 8, Linear()), "num_classes must be an integer, got 3.0"),
         (lambda b: GramBank(2**40, 5, 8, Linear()), "num_classes must be at most 1048576"),

@@ -146,7 +146,12 @@ def test_compile():
         (randn(5, 2), None, TypeError, "xs must be a list of tensors, got Tensor"),
         ({"a": randn(5)}, None, TypeError, r"pass xs\.values\(\)"),
         ([randn(5)], [], ValueError, "ys must hold at least one"),
-        ([randn(5), (randn(5),)], None, TypeError, r"xs\[1\] must be a torch.Tensor or a NumPy array, got tuple"),
+        (
+            [randn(5), (randn(5),)],
+            None,
+            TypeError,
+            r"xs\[1\] must be a torch.Tensor or a NumPy array, got tuple",
+        ),
         ([randn(5)], [randn(5), randn(6)], ValueError, r"xs\[0\] and ys\[1\] .* 5 and 6"),
         ([randn(5), randn()], None, ValueError, r"xs\[1\] must have shape \(n, ...\)"),
         ([randn(5, 2, 0)], None, ValueError, r"xs\[0\] must have at least one column"),
