@@ -10,11 +10,12 @@ from pathlib import Path
 import click
 import torch
 
-from hsic_kernels import cka, hsic, independence_test, pairwise_cka
+from hsic_kernels import cka, hsic, independence_test, mmd, pairwise_cka
 
 TASKS = {
     "hsic": lambda x, y, **options: hsic(x, y, **options).backward(),
     "cka": lambda x, y, **options: cka(x, y, unbiased=True, **options).backward(),
+    "mmd": lambda x, y, **options: mmd(x, y, **options).backward(),
     "pairwise": lambda x, y, **options: pairwise_cka([x, y], **options),
     "gamma": partial(independence_test, method="gamma"),
     "permutation": partial(independence_test, permutations=3),
