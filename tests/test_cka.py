@@ -147,7 +147,7 @@ def test_many_narrow_rows(case, unbiased, monkeypatch):
     x, y, _ = hard_inputs.pair(case, 900, 3)
     problems = spy_on_problems(monkeypatch, "cpp")
     assert_matches_reference("cka", (x, torch.stack([y, y.flip(0)])), "auto", unbiased=unbiased)
-    assert [problem.algorithm for problem in problems] == ["tiles" if unbiased else "covariances"]
+    assert [problem.algorithm for problem in problems] == ["covariances"]
 
 
 @each_estimator

@@ -100,7 +100,8 @@ def test_each_block_is_computed_once(small_blocks, monkeypatch, widths, unbiased
         original(problem, inputs, rows, cols, block)
 
     monkeypatch.setattr(BACKENDS["cpp"], "gram_block", spy)
-    pairwise_cka(network(150, [8, 9, 10]), widths and network(150, widths), unbiased=unbiased)
+    xs, ys = network(150, [8, 9, 10]), widths and network(150, widths)
+    pairwise_cka(xs, ys, Gaussian(), unbiased=unbiased)
     assert len(seen) == 6 * (5 if widths else 3)
     assert set(seen.values()) == {1}
 

@@ -108,9 +108,9 @@ def timed(function):
         signal.setitimer(signal.ITIMER_REAL, 0.05)
         outcomes.extend(map(function, *([a] for a in arguments)))
     return call
-outcomes, originals = [], (library.forward, library.bank_rebuild)
+outcomes, originals = [], (library.forward, library.bank_rebuild, library.linear_forward)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-library.forward, library.bank_rebuild = map(timed, originals)
+library.forward, library.bank_rebuild, library.linear_forward = map(timed, originals)
 try:
     {LONG_CALLS[name]}
 except KeyboardInterrupt:

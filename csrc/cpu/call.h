@@ -7,7 +7,6 @@
 
 #include "../shared/alignment.h"
 #include "backward.h"
-#include "covariance.h"
 #include "gram.h"
 #include "median.h"
 #include "storage.h"
@@ -20,7 +19,7 @@ struct Program {
   Index block;
   WorkspaceLayout layout;
   // The offsets of what only the CPU keeps. An offset of 0 means that it is not kept.
-  Index kept[2] = {}, tied_rows[2] = {}, covariances = 0;
+  Index kept[2] = {}, tied_rows[2] = {};
 
   Program() = default;
   Program(const Problem& problem, Index block, Index kept_bytes)
@@ -30,11 +29,10 @@ struct Program {
       const Index spans = std::max(divide_up(n, block), problem.tiles.least_spans());
       this->block = round_up(divide_up(n, spans), kTile);
     }
-    if (problem.by_covariances) covariances = layout.take<double>(CovarianceLayout(problem).size);
     for (int side = 0; side < problem.sides(); ++side) {
       const Operand& x = problem.operands[side];
       tied_rows[side] = layout.take<char>(x.has_slopes() * x.count * x.sample().n);
-      if (problem.sides() == 1 || problem.by_covariances || !problem.is_differentiated()) continue;
+      if (problem.sides() == 1 || !problem.is_differentiated()) continue;
       const bool averaged = side == 1 && problem.averages();
       const Index bytes = (averaged ? 1 : x.count) * Grid{n, block}.tiles() * kTileSize * size;
       // With few rows or columns, computing a tile again beats moving it through memory.
@@ -168,9 +166,7 @@ class Call {
     } else if (problem_.tiles.partial()) {
       Forward<T>(pass<T>()).write_sums(static_cast<double*>(output));
     } else {
-      if (problem_.by_covariances) {
-        covariance<T>().forward(terms());
-      } else if constexpr (kSingle<T>) {
+      if constexpr (kSingle<T>) {
         sum_in_float32_if_it_holds();
       } else {
         Forward<T>(pass<T>()).finish();
@@ -200,11 +196,6 @@ class Call {
     const Buffer<double> offsets(needs_float64() ? 0 : outputs * 2 * problem_.n());
     if (!needs_float64()) again.offsets = offsets.data();
     Forward<double>(again, needs_float64() ? nullptr : in_doubt.data()).finish();
-  }
-
-  template <class T>
-  Covariance<T> covariance() const {
-    return {problem_, inputs_, resources_.threads, at<double>(program_.covariances)};
   }
 
   // The derivative of the loss by each output's HSIC, or by each of its three terms for CKA.
@@ -246,10 +237,6 @@ class Call {
       };
       problem_.is_double ? pull(static_cast<const double*>(grad_output))
                          : pull(static_cast<const float*>(grad_output));
-    } else if (problem_.by_covariances) {
-      const Buffer<double> by = weights(grad_output);
-      for (int side = 0; side < 2; ++side)
-        if (to[side].data) covariance<T>().backward(side, by.data(), outputs[side].data());
     } else {
       Backward<T>(pass<T>(), weights(grad_output).data(), to).run();
     }

@@ -1,374 +1,315 @@
-// HSIC and CKA with linear kernels, in time linear in n. With centred rows and M = XᵀY,
+// HSIC with linear kernels, in time linear in n. With centred rows and M = XᵀY, it is scale |M|².
+// The unbiased estimator takes the diagonals back off, which are the rows' squared norms.
 //
-//   HSIC = scale |M|²,  dX = 2 scale Y Mᵀ,  dY = 2 scale X M.
+// The rows are read once for M. The mean of a few rows is taken off them, and what is then left of
+// the means is taken off M. The products of a block of rows are float32, and the blocks are added
+// in float64. Each block is first multiplied by a factor of its own, and its products are divided
+// by the square of that. Otherwise data with few distinct values would round the same way in every
+// block, and the errors would add up as n, not as its root.
 //
-// A mean over classes has an M for each class, and CKA has XᵀX and YᵀY too. The unbiased estimator
-// takes the diagonals back off, which are the rows' squared norms.
-//
-// All of it is float64, because M may be a small remainder of its terms. The rows are read once for
-// M: a typical row is taken off them, and what is then left of the means is taken off M.
+// M may be a small remainder of its terms. Such pairs are summed once more, all in float64.
 #pragma once
 
+#include <cmath>
 #include <numeric>
 
-#include "../shared/problem.h"
-#include "buffer.h"
-#include "product.h"
-#include "threads.h"
+#include "../shared/alignment.h"
+#include "covariance_rows.h"
 
 namespace hsic {
 
-// Covariances of one shape: of x with y, of x with itself, or of y with itself.
-struct CovarianceGroup {
-  int sides[2];
-  Index count, start;  // Its matrices lie one after another in the state, from `start` on.
-  // Matrix t is of the members t / divisor % (the number of members), on each side.
-  Index divisors[2];
-};
-
-// The state is for the backward pass. It holds each member's mean in two parts, then the groups'
-// matrices, and last the squared norms of all rows if the estimator is unbiased.
-struct CovarianceLayout {
-  explicit CovarianceLayout(const Problem& problem) {
-    const auto& [x, y] = problem.operands;
-    const Index classes = problem.mode == Mode::class_mean ? y.count : 1;
-    const Index counts[3] = {problem.outputs() * classes, x.count, y.count};
-    group_count = problem.mode == Mode::cka ? 3 : 1;
-    norms = 2 * (x.count * x.d + y.count * y.d);
-    for (int g = 0; g < group_count; ++g) {
-      groups[g] = {{g == 2, g != 1}, counts[g], norms, {classes, 1}};
-      norms += counts[g] * problem.operands[g == 2].d * problem.operands[g != 1].d;
-    }
-    size = norms + problem.unbiased * (x.count + y.count) * x.n;
-  }
-
-  CovarianceGroup groups[3];
-  int group_count;
-  Index norms, size;
-};
-
-template <class T>
-class Covariance {
+class Covariances {
  public:
-  Covariance(const Problem& problem, const Input (&inputs)[2], int threads, double* state)
-      : inputs_(inputs),
-        layout_(problem),
-        estimator_(problem.estimator()),
-        n_(problem.n()),
-        outputs_(problem.outputs()),
-        classes_(layout_.groups[0].divisors[0]),
-        thread_pool_{double(n_) * work_for_each_row() < 1e6 ? 1 : threads},
-        state_(state) {}
+  Covariances(const CovariancePlan& plan, const CovarianceState& state, void* const* tensors,
+              int threads)
+      : plan_(plan),
+        state_(state),
+        tensors_(tensors),
+        thread_pool_{plan.work < 1e6 ? 1 : threads} {}
 
-  // Writes each output's HSIC, and for CKA its two squares.
-  void forward(double* terms) const {
-    each_member([&](const Member& m) {
-      for (Index k = 0; k < m.d; k += kWideLanes) {
-        const auto sample = [&](int i) {
-          return load_some_wide(m.row(sample_row(i, n_)) + k, m.d - k);
-        };
-        store_some(m.typical + k, ninther(sample), m.d - k);
-      }
-    });
-    for (int g = 0; g < layout_.group_count; ++g) {
-      const CovarianceGroup& group = layout_.groups[g];
-      const std::vector<double> squares = sum_group(group, g == 0);
-      const Index each = inputs_[group.sides[0]].d * classes_;
-      for (Index output = 0; output < outputs_; ++output) {
-        const auto own = squares.begin() + output % (group.count / classes_) * each;
-        terms[3 * output + g] = estimator_.scale / classes_ * std::accumulate(own, own + each, 0.0);
-      }
-    }
-    if (!estimator_.diagonal) take_diagonals_off(terms);
-  }
-
-  // `weights` has the derivatives by each output's HSIC, or by its three terms for CKA.
-  void backward(int side, const double* weights, T* gradient) const {
-    const Input& own = inputs_[side];
-    const CovarianceGroup& cross = layout_.groups[0];
-    const bool cka = layout_.group_count == 3;
-    const double factor = 2 * estimator_.scale / classes_;
-    const Factors from_other = pack(
-        cross, side, [&](Index t) { return factor * weights[t / classes_ * layout_.group_count]; });
-    const Factors from_itself =
-        !cka ? Factors{} : pack(layout_.groups[1 + side], side, [&](Index t) {
-          return 2 * factor * weights[3 * t + 1 + side];
-        });
-    const ThroughNorms norms = estimator_.diagonal ? ThroughNorms{} : through_norms(side, weights);
-
-    const Span all{0, n_}, features{0, own.d};
-    ask_for_huge_pages(gradient, own.count * n_ * own.d * sizeof(T));
-    thread_pool_.for_each(own.count * all.tiles(), [&](Index task) {
-      const Index m = task / all.tiles(), each = cross.count / own.count;
-      const Span rows = all.tile(task % all.tiles());
-      const Buffer<double> sums(features.tiles() * kTileSize);
-      for (Index k = 0; k < each; ++k) {
-        const Index t = side ? k * own.count + m : m * each + k;
-        add_product(member_of(cross, t, 1 - side), rows, from_other.of(t), own.d, k > 0, sums);
-      }
-      if (cka) add_product(member(side, m), rows, from_itself.of(m), own.d, true, sums);
-      for (Index t = 0; t < features.tiles(); ++t) {
-        const Span part = features.tile(t);
-        double* const from = &sums[t * kTileSize];
-        if (!estimator_.diagonal)
-          member(side, m).template read<true>(rows, part, [&](Index i, Index k, Wide v) {
-            const Wide mean = load_some(&norms.means[m * own.d + part.begin + k], part.size - k);
-            double* const sum = from + i * kTile + k;
-            store(sum, load(sum) + norms.factors[m * n_ + rows.begin + i] * v - mean);
-          });
-        for (Index i = 0; i < rows.size; ++i) {
-          T* const to = gradient + (m * n_ + rows.begin + i) * own.d + part.begin;
-          for (Index k = 0; k < part.size; k += kWideLanes)
-            store_some_wide(to + k, load(from + i * kTile + k), part.size - k);
-        }
-      }
-    });
+  // Fills in the state.
+  void sum(bool in_float64) {
+    // Rows that fit one vector of float64 gain nothing from float32.
+    in_float64 |= plan_.is_double || plan_.widest <= kWideLanes;
+    *state_.needs_float64 = in_float64;
+    std::vector<char> wanted(plan_.pairs.size(), true);
+    choose_centres();
+    in_float64 ? sum_pairs<double>(wanted, true) : sum_pairs<float>(wanted, true);
+    if (!plan_.estimator.diagonal) measure_rows();
+    finish(wanted);
+    if (!in_float64 && find_doubts(wanted)) sum_pairs<double>(wanted, false), finish(wanted);
+    *state_.little_left = false;
+    for (Index l = 0; l < plan_.count(); ++l)
+      if (leaves_less(l, plan_.is_double ? 1e-4 : 1e-8)) *state_.little_left = true;
   }
 
  private:
-  static constexpr Index kSide = 2 * kTile;  // Of the square of M that one task sums,
-  static constexpr Index kRows = 64;         // over so many rows at a time.
+  using Tile = CovariancePlan::Tile;
 
-  // Its mean is typical + rest. Their sum would round away what a large offset hides.
-  struct Member {
-    const T* data;
-    Index d, stride;
-    double *typical, *rest, *norms;
+  static constexpr Index kSampleRows = 64;
+  // In float32, |M| is off by up to 1e-6 of the root of its noise. The noise of unrelated inputs is
+  // about |M|², and may be so many times that.
+  static constexpr double kMostNoise = 3;
+  // A layer's mean square, and its inverse. Beyond this, products leave the range of float32.
+  static constexpr double kRange = 0x1p80;
 
-    const T* row(Index i) const { return data + i * stride; }
+  // What the threads add up, apart, over one part of the rows.
+  struct Part {
+    double *entries, *totals, *traces;  // For each tile's entries, each column and each strip.
+    double* noises;                     // Two for each tile.
+  };
 
-    // Calls body(i, k, vector) for a part of the rows, less the typical one or the whole mean.
-    template <bool Centred, class F>
-    HSIC_INLINE void read(Span rows, Span cols, F body) const {
-      for (Index k = 0; k < cols.size; k += kWideLanes) {
-        const Index at = cols.begin + k, count = cols.size - k, step = stride;
-        const Wide first = load_some(typical + at, count);
-        const Wide second = Centred ? load_some(rest + at, count) : Wide{};
-        const T* const from = row(rows.begin) + at;
-        for (Index i = 0; i < rows.size; ++i) {
-          __builtin_prefetch(from + (i + rows.size) * step);
-          body(i, k, load_some_wide(from + i * step, count) - first - second);
-        }
+  StripReader reader() const { return {plan_, state_, tensors_}; }
+
+  // Whether CKA divides by less than this share of a layer's |M|². The unbiased estimator takes
+  // nearly all of it away if one row is wild, and with it the digits of every pair of that layer.
+  bool leaves_less(Index l, double share) const {
+    return plan_.cka && state_.hsic[l] < share * plan_.estimator.scale * state_.pairs[l].squares;
+  }
+
+  // The mean of a few rows, seen from the first, so that constant columns come out as exact zeros.
+  void choose_centres() const {
+    std::fill_n(state_.centres, plan_.columns, 0.0);
+    const Index count = std::min(kSampleRows, plan_.n), runs = std::min<Index>(count, 8);
+    thread_pool_.for_each(plan_.strips.size(), [&](Index s) {
+      StripReader rows = reader();
+      double* const centre = state_.centres + plan_.strips[s].column;
+      Wide sums[StripReader::kVectors] = {};
+      const auto add = [&](Span some) {
+        rows.read<false>(s, some, [&](Index, int v, Wide x) { sums[v] += x; });
+      };
+      const auto move_centre = [&](Index rows_added) {
+        for (Index k = 0; k < plan_.strips[s].cols.size; k += kWideLanes)
+          store(centre + k, load(centre + k) +
+                                std::exchange(sums[k / kWideLanes], Wide{}) / double(rows_added));
+      };
+      add({0, 1}), move_centre(1);
+      for (Index run = 0; run < runs; ++run) {
+        const Span around = Span{0, plan_.n}.cut(run, runs);
+        add({around.begin + (around.size - count / runs) / 2, count / runs});
+      }
+      move_centre(count / runs * runs);
+    });
+  }
+
+  // Writes the wanted pairs' covariances and sums, from products of type T.
+  template <class T>
+  void sum_pairs(const std::vector<char>& wanted, bool finds_means) const {
+    const Index jobs = plan_.jobs.size(), tiles = plan_.tiles.size(), strips = plan_.strips.size();
+    const Index threads = thread_pool_.threads;
+    // With few jobs, threads share each by its rows.
+    const Index count = std::min({threads, divide_up(4 * threads, jobs), divide_up(plan_.n, 64)});
+    const Index small = round_up(plan_.columns + strips + 2 * tiles, 16);
+    const Buffer<double> others((count - 1) * plan_.entries), sums(count * small);
+    std::fill_n(sums.data(), count * small, 0.0);
+    std::vector<Part> parts;
+    for (Index p = 0; p < count; ++p) {
+      double* const own = &sums[p * small];
+      parts.push_back({p ? &others[(p - 1) * plan_.entries] : state_.entries, own,
+                       own + plan_.columns, own + plan_.columns + strips});
+    }
+    std::vector<Index> owners(strips);  // The one job that adds up each strip's columns.
+    for (Index j = 0; j < jobs; ++j)
+      for (const Index t : plan_.jobs[j].tiles)
+        owners[plan_.tiles[t].left] = owners[plan_.tiles[t].right] = j;
+    thread_pool_.for_each(count * jobs, [&](Index task) {
+      const Index p = task / jobs;
+      sum_job<T>(task % jobs, Span{0, plan_.n}.cut(p, count), wanted, owners, parts[p]);
+    });
+    for (Index p = 1; p < count; ++p)
+      for (Index k = 0; k < small; ++k) sums[k] += sums[p * small + k];
+    if (finds_means) {
+      for (Index k = 0; k < plan_.columns; ++k) state_.rests[k] = parts[0].totals[k] / plan_.n;
+      for (Index l = 0; l < plan_.count(); ++l) {
+        const double* const own = parts[0].traces + plan_.strips_of[l].begin;
+        state_.traces[l] = std::accumulate(own, own + plan_.strips_of[l].size, 0.0);
       }
     }
-  };
-
-  // A group's matrices, weighted, and packed as the right factors of the backward product.
-  struct Factors {
-    Buffer<double> packed;
-    Index size = 0, stride = 0;
-
-    Panels<double> of(Index t) const { return {&packed[t * size], stride}; }
-  };
-
-  // What flows through the diagonals: row i gets factors[i] times itself, less the mean of that.
-  struct ThroughNorms {
-    std::vector<double> factors, means;
-  };
-
-  double work_for_each_row() const {
-    double work = 0;
-    for (int g = 0; g < layout_.group_count; ++g) {
-      const auto& [a, b] = layout_.groups[g].sides;
-      work += double(layout_.groups[g].count) * (inputs_[a].d + 16) * (inputs_[b].d + 16);
-    }
-    return work;
-  }
-
-  Member member(int side, Index m) const {
-    const Input &x = inputs_[0], &own = inputs_[side];
-    double* const centre = state_ + 2 * (side * x.count * x.d + m * own.d);
-    double* const norms =
-        estimator_.diagonal ? nullptr : state_ + layout_.norms + (side * x.count + m) * n_;
-    return {own.rows<T>(m), own.d, own.row_stride, centre, centre + own.d, norms};
-  }
-
-  // The left (0) or the right (1) member of a group's matrix t.
-  Member member_of(const CovarianceGroup& group, Index t, int which) const {
-    const int side = group.sides[which];
-    return member(side, t / group.divisors[which] % inputs_[side].count);
-  }
-
-  template <class F>
-  void each_member(F body) const {
-    for (int side = 0; side < 2; ++side)
-      for (Index m = 0; m < inputs_[side].count; ++m) body(member(side, m));
-  }
-
-  // Writes a group's matrices, and returns the sum of the squares of each of their rows. The first
-  // group also finds the rest of each mean.
-  std::vector<double> sum_group(const CovarianceGroup& group, bool finds_means) const {
-    const Index height = inputs_[group.sides[0]].d, width = inputs_[group.sides[1]].d;
-    const Index down = divide_up(height, kSide), across = divide_up(width, kSide);
-    const Index squares = group.count * down * across, size = layout_.norms;
-    // With few squares of M, threads share one by its rows. Each part has a state of its own.
-    const Index parts = std::min(divide_up(thread_pool_.threads, squares), divide_up(n_, kRows));
-    const Buffer<double> others((parts - 1) * size);
-    const auto state_of = [&](Index part) { return part ? &others[(part - 1) * size] : state_; };
-    thread_pool_.for_each(squares * parts, [&](Index task) {
-      const Index part = task / squares, square = task % squares;
-      sum_square(group, square / (down * across), Span{0, n_}.cut(part, parts),
-                 {Span{0, height}.cut(square / across % down, down, kWideLanes),
-                  Span{0, width}.cut(square % across, across, kWideLanes)},
-                 finds_means, state_of(part));
+    std::vector<double> squares(tiles);
+    thread_pool_.for_each(tiles, [&](Index t) {
+      if (wanted[plan_.tiles[t].pair]) squares[t] = finish_tile(plan_.tiles[t], parts);
     });
-
-    if (finds_means)
-      each_member([&](const Member& m) {
-        for (Index k = 0; k < m.d; ++k) {
-          for (Index part = 1; part < parts; ++part)
-            m.rest[k] += state_of(part)[m.rest - state_ + k];
-          m.rest[k] /= n_;
-        }
-      });
-    std::vector<double> sums(group.count * height);
-    thread_pool_.for_each(group.count * down, [&](Index task) {
-      const Index t = task / down, top = task % down * kSide;
-      const double *left = member_of(group, t, 0).rest, *right = member_of(group, t, 1).rest;
-      for (Index f = top; f < std::min(top + kSide, height); ++f) {
-        const Index row = group.start + (t * height + f) * width;
-        Wide sum{};
-        for (Index g = 0; g < width; g += kWideLanes) {
-          Wide m{};
-          for (Index part = 0; part < parts; ++part)
-            m += load_some(state_of(part) + row + g, width - g);
-          m -= n_ * left[f] * load_some(right + g, width - g);
-          store_some(state_ + row + g, m, width - g);
-          sum += m * m;
-        }
-        sums[t * height + f] = sum_lanes<double>(sum);
+    for (Index p = 0; p < Index(plan_.pairs.size()); ++p) {
+      if (!wanted[p]) continue;
+      const auto [left, right] = plan_.pairs[p];
+      double total = 0, noises[2] = {};
+      for (Index t = plan_.tiles_of[p].begin; t < plan_.tiles_of[p].end(); ++t) {
+        const int copies = left == right && !plan_.tiles[t].diagonal() ? 2 : 1;
+        total += copies * squares[t];
+        for (int k = 0; k < 2; ++k) noises[k] += copies * parts[0].noises[2 * t + k];
       }
-    });
-    return sums;
+      state_.pairs[p] = {total, kSingle<T> ? std::max(noises[0], noises[1]) : 0};
+    }
   }
 
-  // Writes a square of matrix t, and the sums of the columns that no other square is to write.
-  void sum_square(const CovarianceGroup& group, Index t, Span rows, const Span (&spans)[2],
-                  bool finds_means, double* state) const {
-    const Index size = Panels<double>::size_for(kSide, kRows);
-    const auto [left, right] = spans;
-    const Index across = right.tiles();
-    const Buffer<double> packed(2 * size), sums(left.tiles() * across * kTileSize);
-    const Panels<double> panels[2] = {{&packed[0], Panels<double>::stride_for(kRows)},
-                                      {&packed[size], Panels<double>::stride_for(kRows)}};
-    const Member members[2] = {member_of(group, t, 0), member_of(group, t, 1)};
-    const auto tile = [&](Index a, Index b) { return &sums[(a * across + b) * kTileSize]; };
-    double totals[2][kSide] = {};
-    for (Index top = rows.begin; top < rows.end(); top += kRows) {
+  template <class T>
+  void sum_job(Index number, Span rows, const std::vector<char>& wanted,
+               const std::vector<Index>& owners, const Part& part) const {
+    constexpr Index kRows = 1024 / sizeof(T), kGroup = CovariancePlan::kGroup;
+    const CovariancePlan::Job& job = plan_.jobs[number];
+    const Index blocks = divide_up(rows.size, kRows), depth = divide_up(rows.size, blocks);
+    const Buffer<T> packed(Panels<T>::size_for(2 * kGroup, depth));
+    const auto place = [&](Index s) {
+      return (plan_.strips[s].group != job.left_group) * kGroup + plan_.strips[s].in_group;
+    };
+    const auto panels = [&](Index s) {
+      return Panels<T>{packed.data(), Panels<T>::stride_for(depth)}.from(place(s));
+    };
+    StripReader source = reader();
+    for (Index b = 0; b < blocks; ++b) {
       stop_if_interrupted();
-      const Span some{top, std::min(kRows, rows.end() - top)};
-      for (int side = 0; side < 2; ++side) {
-        Wide total{};
-        members[side].template read<false>(some, spans[side], [&](Index i, Index k, Wide v) {
-          store(panels[side].at(k, i), v);
-          total = i ? total + v : v;
-          if (i == some.size - 1) store(totals[side] + k, load(totals[side] + k) + total);
-        });
+      const Span some = rows.cut(b, blocks);
+      const double factor = kSingle<T> ? 1 + std::fmod((some.begin + 1) * 0.6180339887, 1) : 1;
+      bool is_packed[2 * kGroup / kPanel] = {};
+      double traces[2 * kGroup / kPanel];
+      const auto trace_of = [&](Index s) {  // It packs the strip, the first time.
+        const Index slot = place(s) / kPanel;
+        if (!std::exchange(is_packed[slot], true)) {
+          double* const totals = owners[s] == number ? part.totals : nullptr;
+          traces[slot] = pack(source, s, some, factor, panels(s), totals);
+          if (totals) part.traces[s] += traces[slot];
+        }
+        return traces[slot];
+      };
+      for (const Index t : job.tiles) {
+        const Tile& tile = plan_.tiles[t];
+        if (!wanted[tile.pair]) continue;
+        // Rounding is relative to the sums on the way. Those of unrelated columns are this large,
+        part.noises[2 * t] += trace_of(tile.left) * trace_of(tile.right) / some.size;
+        TileBuffer<T> products;
+        double* const entries = part.entries + tile.start;
+        const Prefetch next{entries, Index(tile.height * tile.stride * sizeof(double))};
+        multiply(panels(tile.left), panels(tile.right),
+                 {tile.height, tile.width, some.size, false, tile.diagonal(), next}, products.data);
+        // and those of related ones are as large as the block's own products.
+        part.noises[2 * t + 1] +=
+            add_block(tile, products.data, 1 / (factor * factor), b > 0, entries);
       }
-      for (Index a = 0; a < left.tiles(); ++a)
-        for (Index b = 0; b < across; ++b)
-          multiply(panels[0].from(a * kTile), panels[1].from(b * kTile),
-                   {left.tile(a).size, right.tile(b).size, some.size, top > rows.begin},
-                   tile(a, b));
     }
-    for (int side = 0; finds_means && side < 2; ++side) {
-      const Index divisor = group.divisors[side];
-      const bool first_of_member = t % divisor == 0 && t / divisor < inputs_[side].count;
-      if (first_of_member && spans[1 - side].begin == 0)
-        std::copy_n(totals[side], spans[side].size,
-                    state + (members[side].rest - state_) + spans[side].begin);
+  }
+
+  // Returns the sum of the squares, and adds each column's sum to `totals`, if there are any.
+  template <class T>
+  HSIC_ONE_COPY double pack(StripReader& source, Index s, Span rows, double factor, Panels<T> to,
+                            double* totals) const {
+    const Index width = plan_.strips[s].cols.size;
+    Wide sums[StripReader::kVectors] = {}, squares[4] = {};
+    source.read<false>(s, rows, [&](Index i, int v, Wide x) __attribute__((always_inline)) {
+      sums[v] += x, squares[v % 4] += x * x;
+      store_wide(to.at(v * kWideLanes, i), kSingle<T> ? x * factor : x);
+    });
+    if (round_up(width, kWideLanes) % kLanes<T>)
+      for (Index i = 0; i < rows.size; ++i)
+        store_wide(to.at(round_up(width, kWideLanes), i), Wide{});
+    _Pragma("GCC unroll 8") for (int v = 0; v < StripReader::kVectors; ++v) {
+      if (!totals || v * kWideLanes >= width) break;
+      double* const total = totals + plan_.strips[s].column + v * kWideLanes;
+      store(total, load(total) + sums[v]);
     }
-    double* const matrix = state + group.start + t * members[0].d * members[1].d;
-    for (Index f = 0; f < left.size; ++f)
-      for (Index b = 0; b < across; ++b)
-        std::copy_n(tile(f / kTile, b) + f % kTile * kTile, right.tile(b).size,
-                    matrix + (left.begin + f) * members[1].d + right.tile(b).begin);
+    return sum_lanes<double>(squares[0] + squares[1] + squares[2] + squares[3]);
+  }
+
+  // Adds a block's products to a tile's entries, and returns the sum of their squares.
+  template <class T>
+  static double add_block(const Tile& tile, const T* products, double factor, bool add,
+                          double* entries) {
+    const Index height = tile.height, stride = tile.stride;
+    const bool diagonal = tile.diagonal();
+    Wide squares{};
+    for (Index i = 0; i < height; ++i) {
+      Wide row{};
+      for (Index j = diagonal ? i / kWideLanes * kWideLanes : 0; j < stride; j += kWideLanes) {
+        const Wide x = load_wide(products + i * kTile + j) * factor;
+        store(entries + i * stride + j, add ? load(entries + i * stride + j) + x : x);
+        row += x * x;
+      }
+      squares += row;
+    }
+    return sum_lanes<double>(squares);
+  }
+
+  // Adds up the parts of a tile, centres it, and returns the sum of its squares.
+  double finish_tile(const Tile& tile, const std::vector<Part>& parts) const {
+    const double* const left = state_.rests + plan_.strips[tile.left].column;
+    const double* const right = state_.rests + plan_.strips[tile.right].column;
+    double* const entries = state_.entries + tile.start;
+    Wide squares{};
+    for (Index i = 0; i < tile.height; ++i) {
+      double* const row = entries + i * tile.stride;
+      const Index first = tile.diagonal() ? i / kWideLanes * kWideLanes : 0;
+      for (Index j = 0; j < first; ++j) row[j] = entries[j * tile.stride + i];
+      for (Index j = first; j < tile.stride; j += kWideLanes) {
+        Wide sum{};
+        for (const Part& part : parts) sum += load(part.entries + tile.start + i * tile.stride + j);
+        store(row + j, sum - plan_.n * left[i] * load(right + j));
+      }
+      Wide own{};
+      for (Index j = 0; j < tile.stride; j += kWideLanes) own += load(row + j) * load(row + j);
+      squares += own;
+    }
+    return sum_lanes<double>(squares);
+  }
+
+  void measure_rows() const {
+    const Span all{0, plan_.n};
+    thread_pool_.for_each(plan_.layers.size() * all.tiles(), [&](Index task) {
+      const Index l = task / all.tiles();
+      const Span rows = all.tile(task % all.tiles());
+      StripReader source = reader();
+      Wide sums[kTile] = {};
+      for (Index s = plan_.strips_of[l].begin; s < plan_.strips_of[l].end(); ++s)
+        source.read<true>(s, rows, [&](Index i, int, Wide x) { sums[i] += x * x; });
+      for (Index i = 0; i < rows.size; ++i)
+        state_.norms[l * plan_.n + rows.begin + i] = sum_lanes<double>(sums[i]);
+    });
   }
 
   // Without its diagonal, each row of a centred linear Gram matrix sums to minus its own norm.
-  void take_diagonals_off(double* terms) const {
-    const Index strips = divide_up(n_, kTile), members_x = inputs_[0].count;
-    thread_pool_.for_each((members_x + inputs_[1].count) * strips, [&](Index task) {
-      const Index index = task / strips;
-      const Member m = index < members_x ? member(0, index) : member(1, index - members_x);
-      const Span rows = Span{0, n_}.tile(task % strips);
-      Wide sums[kTile] = {};
-      m.template read<true>(rows, {0, m.d}, [&](Index i, Index, Wide v) { sums[i] += v * v; });
-      for (Index i = 0; i < rows.size; ++i) m.norms[rows.begin + i] = sum_lanes<double>(sums[i]);
-    });
-    for (Index output = 0; output < outputs_; ++output) {
-      const double* const k = member_of(layout_.groups[0], output, 0).norms;
-      const double* const l = member_of(layout_.groups[0], output, 1).norms;
-      double products = 0, k_total = 0, l_total = 0;
-      for (Index i = 0; i < n_; ++i) products += k[i] * l[i], k_total += k[i], l_total += l[i];
-      terms[3 * output] += estimator_.hsic(-products, products, k_total * l_total);
-    }
-  }
-
-  ThroughNorms through_norms(int side, const double* weights) const {
-    const Input& own = inputs_[side];
-    ThroughNorms found{std::vector<double>(own.count * n_), std::vector<double>(own.count * own.d)};
-    for (Index output = 0; output < outputs_; ++output) {
-      const double* const l = member_of(layout_.groups[0], output, 1 - side).norms;
-      const double total = estimator_.total * std::accumulate(l, l + n_, 0.0);
-      const double weight = 2 * estimator_.scale * weights[output];
-      double* const to = &found.factors[output % own.count * n_];
-      for (Index i = 0; i < n_; ++i) to[i] += weight * (total - (1 + 2 * estimator_.row) * l[i]);
-    }
-    const Span all{0, n_}, features{0, own.d};
-    thread_pool_.for_each(own.count * features.tiles(), [&](Index task) {
-      const Index m = task / features.tiles();
-      const Span part = features.tile(task % features.tiles());
-      alignas(64) double sums[kTile] = {};
-      for (Index t = 0; t < all.tiles(); ++t) {
-        const double* const factors = &found.factors[m * n_ + t * kTile];
-        member(side, m).template read<true>(all.tile(t), part, [&](Index i, Index k, Wide v) {
-          store(sums + k, load(sums + k) + factors[i] * v);
-        });
+  void finish(const std::vector<char>& wanted) const {
+    const Estimator& estimator = plan_.estimator;
+    const Index n = plan_.n;
+    (estimator.diagonal ? ThreadPool{} : thread_pool_).for_each(wanted.size(), [&](Index p) {
+      if (!wanted[p]) return;
+      const double* const k = state_.norms + !estimator.diagonal * plan_.pairs[p][0] * n;
+      const double* const l = state_.norms + !estimator.diagonal * plan_.pairs[p][1] * n;
+      Wide products{}, k_total{}, l_total{};
+      for (Index i = 0; !estimator.diagonal && i < n; i += kWideLanes) {
+        const Wide a = load_some(k + i, n - i), b = load_some(l + i, n - i);
+        products += a * b, k_total += a, l_total += b;
       }
-      for (Index k = 0; k < part.size; ++k) found.means[m * own.d + part.begin + k] = sums[k] / n_;
+      const double own = sum_lanes<double>(products);
+      state_.hsic[p] = estimator.hsic(state_.pairs[p].squares - own, own,
+                                      sum_lanes<double>(k_total) * sum_lanes<double>(l_total));
     });
-    return found;
   }
 
-  template <class F>
-  Factors pack(const CovarianceGroup& group, int side, F weight_of) const {
-    const Index d = inputs_[side].d, depth = inputs_[group.sides[1 - side]].d;
-    const Index size = Panels<double>::size_for(d, depth), panels = divide_up(d, kPanel);
-    Factors factors{Buffer<double>(group.count * size), size, Panels<double>::stride_for(depth)};
-    thread_pool_.for_each(group.count * panels, [&](Index task) {
-      const Index t = task / panels, first = task % panels * kPanel;
-      const double* const m = state_ + group.start + t * d * depth;
-      const double weight = weight_of(t);
-      double* const to = factors.of(t).at(first, 0);
-      for (Index k = 0; k < depth; ++k)
-        for (Index f = first; f < first + kPanel; ++f)
-          to[k * kPanel + f - first] = f >= d ? 0 : weight * m[side ? k * d + f : f * depth + k];
-    });
-    return factors;
-  }
-
-  // Some centred rows of a member times a packed matrix of `width` columns, a tile for each 64.
-  static void add_product(const Member& from, Span rows, Panels<double> matrix, Index width,
-                          bool add, const Buffer<double>& sums) {
-    const Span features{0, width}, others{0, from.d};
-    for (Index u = 0; u < others.tiles(); ++u) {
-      TileBuffer<double> centred;
-      const Span span = others.tile(u);
-      from.template read<true>(
-          rows, span, [&](Index i, Index k, Wide v) { store(centred.data + i * kTile + k, v); });
-      for (Index t = 0; t < features.tiles(); ++t)
-        multiply(TileFactor<double, false>{centred.data}, matrix.from(t * kTile, span.begin),
-                 {rows.size, features.tile(t).size, span.size, add || u > 0}, &sums[t * kTileSize]);
+  // Marks the pairs for which float32 may miss the contract, and returns whether there are any. An
+  // unbiased value is judged against the biased one. A NaN is in doubt.
+  bool find_doubts(std::vector<char>& in_doubt) const {
+    const auto in_range = [&](Index l) {
+      const double mean_square = state_.traces[l] / plan_.n / plan_.layers[l].d;
+      return mean_square == 0 || (mean_square < kRange && mean_square * kRange > 1);
+    };
+    for (Index p = 0; p < Index(plan_.pairs.size()); ++p) {
+      const auto [left, right] = plan_.pairs[p];
+      const auto [squares, noise] = state_.pairs[p];
+      const bool fits = in_range(left) && in_range(right);
+      if (!fits) *state_.needs_float64 = true;
+      in_doubt[p] = !(fits && squares < INFINITY && noise <= kMostNoise * squares) ||
+                    leaves_less(left, 0.5) || leaves_less(right, 0.5);
+      // Inputs that are aligned get exactly 1, not the number below it.
+      const double terms[3] = {state_.hsic[p], state_.hsic[plan_.cka * left],
+                               state_.hsic[plan_.cka * right]};
+      const double gap = plan_.cka ? std::abs(1 - terms[0] * alignment_slope(terms, 0)) : 1;
+      if (gap > 1e-12 && gap < 1e-6) in_doubt[p] = in_doubt[left] = in_doubt[right] = true;
     }
+    return std::count(in_doubt.begin(), in_doubt.end(), true);
   }
 
-  const Input (&inputs_)[2];
-  CovarianceLayout layout_;
-  Estimator estimator_;
-  Index n_, outputs_, classes_;
+  const CovariancePlan& plan_;
+  const CovarianceState& state_;
+  void* const* tensors_;
   ThreadPool thread_pool_;
-  double* state_;
 };
 
 }  // namespace hsic

@@ -5,6 +5,7 @@
 #include "../shared/python.h"
 #include "bank.h"
 #include "call.h"
+#include "linear_call.h"
 #include "permuted.h"
 
 #if defined(__linux__)
@@ -133,6 +134,95 @@ PyObject* backward(PyObject*, PyObject* arguments) {
   return run([&] { Call(program, workspace, data, threads).backward(grad_output, gradients); });
 }
 
+// Fills a vector from a list or a tuple, with a converter for each item.
+template <class T, int (*Convert)(PyObject*, void*)>
+int to_vector(PyObject* object, void* out) {
+  auto& items = *static_cast<std::vector<T>*>(out);
+  const Py_ssize_t size = PySequence_Size(object);
+  if (size < 0) return 0;
+  items.resize(size);
+  for (Py_ssize_t i = 0; i < size; ++i) {
+    PyObject* const item = PySequence_GetItem(object, i);
+    const bool converted = item && Convert(item, &items[i]);
+    Py_XDECREF(item);
+    if (!converted) return 0;
+  }
+  return 1;
+}
+
+int to_layer(PyObject* object, void* out) {
+  Layer& x = *static_cast<Layer*>(out);
+  return PyArg_ParseTuple(object, "iLLLLLL", &x.type, &x.d, &x.row_stride, &x.col_stride, &x.tensor,
+                          &x.offset, &x.gradient_offset);
+}
+
+int to_pair(PyObject* object, void* out) {
+  LayerPairs::Pair& pair = *static_cast<LayerPairs::Pair*>(out);
+  return PyArg_ParseTuple(object, "LL", &pair[0], &pair[1]);
+}
+
+constexpr auto to_pointers = to_vector<void*, to_pointer>;
+
+int to_linear(PyObject* object, void* out) {
+  return (*static_cast<void**>(out) = PyCapsule_GetPointer(object, nullptr)) != nullptr;
+}
+
+// Returns a capsule with a LinearProgram, and the size of its workspace in bytes.
+PyObject* compile_linear(PyObject*, PyObject* arguments) try {
+  std::vector<Layer> layers;
+  std::vector<LayerPairs::Pair> pairs;
+  Index n, each;
+  int cka, unbiased, is_double, by_grams;
+  if (!PyArg_ParseTuple(arguments, "O&O&LLpppp", to_vector<Layer, to_layer>, &layers,
+                        to_vector<LayerPairs::Pair, to_pair>, &pairs, &n, &each, &cka, &unbiased,
+                        &is_double, &by_grams))
+    return nullptr;
+  auto program = std::make_unique<LinearProgram>(
+      LayerPairs(std::move(layers), pairs, n, each, cka, unbiased, is_double), by_grams);
+  PyObject* const capsule = PyCapsule_New(program.get(), nullptr, [](PyObject* own) {
+    delete static_cast<LinearProgram*>(PyCapsule_GetPointer(own, nullptr));
+  });
+  return capsule ? Py_BuildValue("NL", capsule, program.release()->workspace_bytes()) : nullptr;
+} catch (const std::bad_alloc&) {
+  return out_of_memory();
+}
+
+// Both passes return whether they were enough, as linear_call.h explains.
+template <class F>
+PyObject* run_linear(F pass) {
+  bool enough = false;
+  PyObject* const done = run([&] { enough = pass(); });
+  Py_XDECREF(done);
+  return done ? PyBool_FromLong(enough) : nullptr;
+}
+
+PyObject* linear_forward(PyObject*, PyObject* arguments) {
+  const LinearProgram* program;
+  void* workspace;
+  std::vector<void*> tensors;
+  int threads;
+  LinearProgram::Results to;
+  if (!PyArg_ParseTuple(arguments, "O&O&O&iO&O&O&", to_linear, &program, to_workspace, &workspace,
+                        to_pointers, &tensors, &threads, to_pointer, &to.outputs, to_pointer,
+                        &to.terms, to_pointer, &to.triangles))
+    return nullptr;
+  return run_linear([&] { return program->forward(workspace, tensors.data(), threads, to); });
+}
+
+PyObject* linear_backward(PyObject*, PyObject* arguments) {
+  const LinearProgram* program;
+  void *workspace, *grad_output;
+  std::vector<void*> tensors, gradients;
+  int threads;
+  if (!PyArg_ParseTuple(arguments, "O&O&O&iO&O&", to_linear, &program, to_workspace, &workspace,
+                        to_pointers, &tensors, &threads, to_pointer, &grad_output, to_pointers,
+                        &gradients))
+    return nullptr;
+  return run_linear([&] {
+    return program->backward(workspace, tensors.data(), threads, grad_output, gradients.data());
+  });
+}
+
 PyObject* block_of_gram(PyObject*, PyObject* arguments) {
   Problem problem;
   Data data[2];
@@ -230,6 +320,9 @@ PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, nullptr},
     {"forward", forward, METH_VARARGS, nullptr},
     {"backward", backward, METH_VARARGS, nullptr},
+    {"compile_linear", compile_linear, METH_VARARGS, nullptr},
+    {"linear_forward", linear_forward, METH_VARARGS, nullptr},
+    {"linear_backward", linear_backward, METH_VARARGS, nullptr},
     {"judge", judge, METH_VARARGS, nullptr},
     {"gram_block", block_of_gram, METH_VARARGS, nullptr},
     {"add_permuted_products", permuted_products, METH_VARARGS, nullptr},

@@ -39,7 +39,7 @@ struct Operand {
 struct Problem {
   Mode mode;
   Operand operands[2];
-  int unbiased, is_double, by_covariances;
+  int unbiased, is_double;
   TileRange tiles;
 
   int sides() const { return mode < Mode::gram ? 2 : 1; }
@@ -78,7 +78,7 @@ struct WorkspaceLayout {
   explicit WorkspaceLayout(const Problem& problem, bool with_slopes = true) {
     const Index outputs = problem.sides() == 2 ? problem.outputs() : 0;
     terms = take<double>(outputs * 3);
-    offsets = take<double>(problem.by_covariances ? 0 : outputs * 2 * problem.n());
+    offsets = take<double>(outputs * 2 * problem.n());
     for (int side = 0; side < problem.sides(); ++side) {
       const Operand x = problem.operands[side].sample();
       sigmas[side] = take<double>(x.by_median() * x.count);

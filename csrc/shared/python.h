@@ -35,9 +35,8 @@ inline int to_operand(PyObject* object, void* out) {
 
 inline int to_problem(PyObject* object, void* out) {
   Problem& p = *static_cast<Problem*>(out);
-  return PyArg_ParseTuple(object, "iO&O&pppLL", &p.mode, to_operand, &p.operands[0], to_operand,
-                          &p.operands[1], &p.unbiased, &p.is_double, &p.by_covariances,
-                          &p.tiles.part, &p.tiles.parts);
+  return PyArg_ParseTuple(object, "iO&O&ppLL", &p.mode, to_operand, &p.operands[0], to_operand,
+                          &p.operands[1], &p.unbiased, &p.is_double, &p.tiles.part, &p.tiles.parts);
 }
 
 // Two of Data, from (x, sigma_x, y, sigma_y). A sigma is None, a float, the address of a tensor, or

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,11 @@ from torch import Tensor
 from hsic_kernels.core import accuracy
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.functions import built_in
+from hsic_kernels.core.layers import LayerProblem
 from hsic_kernels.core.spec import GIVEN, LINEAR, PRECOMPUTED, Inputs, KernelSpec, Operand, Problem
+
+if TYPE_CHECKING:
+    from hsic_kernels.backends.layers import LayerProgram
 
 BLOCK_STEP = 64
 # A tensor of `Program.workspace_bytes` bytes, or whatever `Program.new_workspace` returned.
@@ -79,6 +83,7 @@ class Backend(ABC):
     # What a call by covariances costs whatever its size, in float32 multiply-adds.
     covariance_overhead = 3e6
     tile_cost = 1  # Of a multiply-add in its tiles, over one in float32.
+    has_linear_route = False  # Whether it has `compile_layers`. If not, PyTorch's products serve.
     widest: float = math.inf  # The most columns that it takes.
     advice = ""  # It ends the warning that this back end has failed.
 
@@ -113,6 +118,9 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, problem: Problem) -> Program:
         """Does all the work that does not depend on the data."""
+
+    def compile_layers(self, problem: LayerProblem) -> "LayerProgram | None":
+        return None
 
     @abstractmethod
     def gram_block(

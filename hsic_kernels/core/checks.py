@@ -15,7 +15,6 @@ from hsic_kernels.core.spec import (
     Inputs,
     KernelSpec,
     Spec,
-    as_batch,
     batch_shape,
 )
 from hsic_kernels.kernels import Kernel, check_bandwidth
@@ -67,16 +66,6 @@ def as_list(argument: str, xs: Iterable[Data]) -> list[Any]:
     if not (tensors := list(xs)):
         raise ValueError(f"{argument} must hold at least one tensor")
     return tensors
-
-
-def as_layers(argument: str, xs: Iterable[Data]) -> dict[str, Tensor]:
-    """Returns each tensor as (1, n, d), under the name that errors call it by."""
-    layers = {}
-    for index, x in enumerate(as_list(argument, xs)):
-        name = f"{argument}[{index}]"
-        check_features(name, rows := as_rows(name, x))
-        layers[name] = as_batch(rows)
-    return layers
 
 
 def check_rows(argument: str, x: Tensor, least: int, purpose: str) -> None:

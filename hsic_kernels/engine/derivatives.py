@@ -23,12 +23,8 @@ def output(spec: Spec, inputs: Inputs) -> Tensor:
         matrices = _matrices(x, spec.kernel_x, sigma_x, centred)
         return estimator.centre(matrices) if centred else matrices
     narrow = max(x.shape[2], y.shape[2]) < x.shape[1]
-    if (
-        spec.kernel_x == spec.kernel_y == LINEAR
-        and narrow
-        and (spec.mode, spec.unbiased) != ("cka", True)
-    ):
-        return covariance.output(spec.mode, estimator, x, y)
+    if spec.kernel_x == spec.kernel_y == LINEAR and narrow:
+        return covariance.output(spec.mode, spec.unbiased, x, y)
     first, second = _matrices(x, spec.kernel_x, sigma_x), _matrices(y, spec.kernel_y, sigma_y)
     if spec.mode == "class_mean":
         second = second.mean(0, keepdim=True)

@@ -52,10 +52,14 @@ def remember(key: Hashable, plan: "Plan") -> "Plan":
     # Inside graph capture, "auto" passes over a back end that it has yet to check.
     if plan.spec.backend == "auto" and trust.is_capturing(plan.problem.device):
         return plan
+    store(key, plan)
+    return plan
+
+
+def store(key: Hashable, plan: Any) -> None:
     if len(CACHE) >= MOST_PLANS:
         CACHE.clear()  # Plans are cheap to build, so no order of use is kept.
     CACHE[key] = plan
-    return plan
 
 
 def plan_for(spec: Spec, inputs: Inputs, needs: Needs, tiles: TileRange | None = None) -> "Plan":
@@ -90,7 +94,7 @@ class Plan:
             self.give_up(error)
         (x, y, *sigmas), operands = inputs, problem.operands
         # For x and y: the bytes from its first element to the end of its last, and of one element.
-        self._extents = [(i, _extent(t), t.itemsize) for i, t in enumerate((x, y)) if t is not None]
+        self._extents = [(i, extent(t), t.itemsize) for i, t in enumerate((x, y)) if t is not None]
         self.shape = result_shape(spec.mode, x, y)
         self.dtype = torch.float64 if spec.mode == "median" else problem.dtype
         self._output_shape, self._output_dtype = self.shape, self.dtype
@@ -163,13 +167,8 @@ class Plan:
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """The inputs as the back end takes them. Usually they are the same."""
-        for side, extent, itemsize in self._extents:
-            x = inputs[side]
-            # Sharded training frees a tensor's storage and leaves its shape.
-            if x.untyped_storage().nbytes() < extent + x.storage_offset() * itemsize:
-                raise ValueError(
-                    f"a tensor of shape {tuple(x.shape)} has no storage for its elements"
-                )
+        for side, size, itemsize in self._extents:
+            check_storage(inputs[side], size, itemsize)
         if not self._converts:
             return inputs
         prepared: list[Any] = list(inputs)
@@ -204,7 +203,13 @@ def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
     return base.allocate(x, x.shape, dtype).copy_(x)
 
 
-def _extent(x: Tensor) -> int:
+def check_storage(x: Tensor, size: int, itemsize: int) -> None:
+    """Sharded training frees a tensor's storage and leaves its shape. `size` is its `extent`."""
+    if x.untyped_storage().nbytes() < size + x.storage_offset() * itemsize:
+        raise ValueError(f"a tensor of shape {tuple(x.shape)} has no storage for its elements")
+
+
+def extent(x: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
     return (last + 1) * x.itemsize

@@ -65,7 +65,7 @@ def describe(
         for side, t in enumerate(data)
     )
     problem = Problem(spec.mode, operands, spec.unbiased, result_type(spec, x, y), x.device)
-    if linear.takes_covariances(problem, backend.covariance_overhead, backend.tile_cost):
+    if linear.takes_covariances(problem, backend):
         problem = problem._replace(algorithm="covariances")
     _check_problem(problem)
     return backend, problem, copies

@@ -1,8 +1,8 @@
 """CKA of every pair from two lists of activations."""
 
 from collections.abc import Iterable, Sequence
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import compress, product
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,20 +10,22 @@ from torch import Tensor
 from hsic_kernels import backends
 from hsic_kernels.backends import base
 from hsic_kernels.core import accuracy, checks
+from hsic_kernels.core.arrays import Data
 from hsic_kernels.core.estimators import Estimator, alignment
-from hsic_kernels.core.spec import SPEC_SCHEMA, Inputs, Spec, promoted_type, with_float64
+from hsic_kernels.core.spec import SPEC_SCHEMA, Inputs, Spec, as_batch, promoted_type, with_float64
 from hsic_kernels.engine import operators
-from hsic_kernels.engine.autograd import evaluate
+from hsic_kernels.engine.autograd import evaluate, is_eager
 from hsic_kernels.engine.blocks import GramBlocks, fixed_sigma
 from hsic_kernels.engine.intercepted import REVISION
 from hsic_kernels.kernels import Kernel, Linear
+from hsic_kernels.similarity import linear
 from hsic_kernels.similarity.sums import LayerSums, add_up
 
 _ARGUMENTS = f"Tensor[] xs, Tensor? sigma_x, Tensor[] ys, Tensor? sigma_y, {SPEC_SCHEMA}"
 
 
 class Layers(NamedTuple):
-    """The operators' arguments. Each layer is (1, n, d). With no `ys`, the `xs` meet themselves."""
+    """The operators' arguments. A layer is (n,) or (n, d). Without `ys`, the `xs` meet."""
 
     xs: Sequence[Tensor]
     sigma_x: Tensor | None
@@ -44,8 +46,8 @@ class Layers(NamedTuple):
         unbiased: bool,
         backend: str,
     ) -> "Layers":
-        first = checks.as_layers("xs", xs)
-        second = {} if ys is None else checks.as_layers("ys", ys)
+        first = _as_layers("xs", xs)
+        second = {} if ys is None else _as_layers("ys", ys)
         for name, layer in (first | second).items():
             checks.check_pair(("xs[0]", name), first["xs[0]"], layer, unbiased)
         left, right = ([with_float64(x) for x in side.values()] for side in (first, second))
@@ -58,6 +60,25 @@ class Layers(NamedTuple):
         return cls(left, sigma_x, right, sigma_y, spec)
 
 
+def as_layer(name: str, x: Data) -> Tensor:
+    """Checks (n, ...), and returns it as (n,) or (n, d).
+
+    No kernel depends on the order of the columns, so they keep the one that they have in memory.
+    That spares channels-last images a copy.
+    """
+    x = checks.as_tensor(name, x)
+    if x.dim() > 2 and not torch.compiler.is_compiling() and not x.is_contiguous():
+        x = x.permute(0, *sorted(range(1, x.dim()), key=x.stride, reverse=True))
+    checks.check_features(name, x := checks.as_rows(name, x))
+    return x
+
+
+def _as_layers(argument: str, xs: Iterable[Tensor]) -> dict[str, Tensor]:
+    """Each under the name that errors call it by."""
+    named = ((f"{argument}[{i}]", x) for i, x in enumerate(checks.as_list(argument, xs)))
+    return {name: as_layer(name, x) for name, x in named}
+
+
 def pairwise_cka(
     xs: Iterable[Tensor],
     ys: Iterable[Tensor] | None = None,
@@ -67,7 +88,7 @@ def pairwise_cka(
     unbiased: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """The matrix of `cka(xs[i], ys[j])`. Each tile of each Gram matrix is computed once.
+    """The matrix of `cka(xs[i], ys[j])`. What pairs have in common is computed once.
 
     Args:
         xs: Tensors of shape (n, ...), whose other dimensions are flattened and may differ.
@@ -78,7 +99,7 @@ def pairwise_cka(
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
-        (len(xs), len(ys)). Its backward pass takes the pairs one by one.
+        (len(xs), len(ys)). float64 if any layer is, and float32 otherwise.
 
     Example:
         >>> layers = [torch.randn(64, 3, 4, 4), torch.randn(64, 10)]
@@ -87,8 +108,14 @@ def pairwise_cka(
     """
     xs = checks.as_list("xs", xs)
     layers = Layers.checked(xs, ys, kernel, kernel_y, unbiased, backend)
-    matrix: Tensor = _pairwise_cka(REVISION, *layers.flatten())
-    return matrix.to(xs[0].device)
+    first, sigma_x, second, sigma_y, spec = layers
+    if is_eager((*first, *second, sigma_x, sigma_y)):
+        learns = torch.is_grad_enabled() and any(x.requires_grad for x in (*first, *second))
+        plan = linear.plan_for(spec, first, second, learns)
+        matrix = _Pairwise.apply(plan, len(first), spec, sigma_x, sigma_y, *first, *second)
+    else:
+        matrix = _pairwise_cka(REVISION, *layers.flatten())
+    return cast(Tensor, matrix.to(xs[0].device) if isinstance(xs[0], Tensor) else matrix)
 
 
 @operators.opaque(f"pairwise_hsic({_ARGUMENTS}) -> Tensor")
@@ -99,12 +126,15 @@ def pairwise_hsic(real: bool, *arguments: Any) -> Tensor:
     table = base.allocate(xs[0], (3, a, b), torch.float64)
     if not real:
         return table
+    if plan := linear.plan_for(spec, xs, ys):
+        plan.forward([*xs, *ys], None, table)
+        return table
     layers = [
         GramBlocks(x.double() if dtype == torch.float64 else x, kernel, sigma, spec.backend)
         for side, sigma, kernel in ((xs, sigma_x, spec.kernel_x), (ys, sigma_y, spec.kernel_y))
-        for x in side
+        for x in map(as_batch, side)
     ]
-    estimator = Estimator.of(xs[0].shape[1], spec.unbiased)
+    estimator = Estimator.of(len(xs[0]), spec.unbiased)
     sums = add_up(layers, a, b, spec.unbiased)
     table.copy_(_table(sums, estimator))
     if dtype == torch.float32:
@@ -154,49 +184,103 @@ def _redo(pairs: Tensor, table: Tensor, layers: list[GramBlocks], estimator: Est
         table[:, rows[:, None], cols] = _table(sums, estimator)
 
 
+@operators.opaque(f"pairwise_gradients(Tensor grad_output, bool[] needs, {_ARGUMENTS}) -> Tensor[]")
+def _linear_gradients(
+    real: bool, grad_output: Tensor, needs: Sequence[bool], *arguments: Any
+) -> list[Tensor]:
+    """The gradients that `needs` asks for, by both passes of the linear route."""
+    xs, ys, spec = arguments[0], arguments[2], Spec.unflatten(arguments[4:])
+    layers = [*xs, *ys]
+    if not real:
+        return [base.allocate(x, x.shape, x.dtype) for x in compress(layers, needs)]
+    plan = linear.plan_for(spec, xs, ys, True) or linear.LayerPlan(
+        *linear.describe_layers(spec, xs, ys), layers
+    )
+    if grad_output.shape != (len(xs), len(ys or xs)) or len(needs) != len(layers):
+        raise ValueError("grad_output needs an entry for each pair, and needs one for each layer")
+    found = plan.backward(layers, needs, plan.forward(layers, None), grad_output)
+    return [gradient for gradient in found if gradient is not None]
+
+
 class _Pairwise(torch.autograd.Function):
-    """Saves only its inputs, so activations that happen to need gradients cost nothing more."""
+    """With a plan, it keeps that plan's workspace. Otherwise it saves only its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, split: int, spec: Spec, *inputs: Any) -> Any:
+    def forward(
+        ctx: Any, plan: linear.LayerPlan | None, split: int, spec: Spec, *inputs: Any
+    ) -> Any:
         sigma_x, sigma_y, *layers = inputs
+        xs, ys = layers[:split], layers[split:]
         ctx.save_for_backward(*inputs)
-        ctx.spec = spec
-        table = pairwise_hsic(layers[:split], sigma_x, layers[split:], sigma_y, *spec.flatten())
-        return alignment(*table).to(promoted_type(*layers))
+        ctx.spec, ctx.split, ctx.kept = spec, split, []
+        if plan is None:
+            table = pairwise_hsic(xs, sigma_x, ys, sigma_y, *spec.flatten())
+            return alignment(*table).to(promoted_type(*layers))
+        matrix = base.allocate(xs[0], (len(xs), len(ys or xs)), plan.problem.dtype)
+        ctx.kept.append((plan, plan.forward(layers, matrix), _identities(layers)))
+        return matrix
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needs, again = ctx.saved_tensors, ctx.needs_input_grad[2:], torch.is_grad_enabled()
-        totals: list[Tensor | None] = [None] * len(inputs)
-        first_y = len(inputs) - grad_output.shape[1]
-        for i, j in product(*map(range, grad_output.shape)):
-            places = 2 + i, first_y + j, 0, 1
-            wanted = [k for k, place in enumerate(places) if needs[place]]
-            if not wanted:
-                continue
-            with torch.enable_grad():
-                # Aliases keep the derivatives partial where one input was computed from another.
-                pair: list[Any] = [
-                    t if (t := inputs[place]) is None else t.view_as(t) for place in places
-                ]
-                # In the result's type, so that the pairs' gradients are added before any rounding.
-                pair[:2] = (
-                    t.to(grad_output.dtype)
-                    if t.is_floating_point() or grad_output.dtype == torch.float64
-                    else t
-                    for t in pair[:2]
-                )
-                value = evaluate(ctx.spec, Inputs(*pair))[0]
-            leaves, weight = [pair[k] for k in wanted], grad_output[i, j]
-            found = torch.autograd.grad(value, leaves, weight, create_graph=again)
-            for k, gradient in zip(wanted, found, strict=True):
-                total = totals[places[k]]
-                totals[places[k]] = gradient if total is None else total + gradient
-        return None, None, *totals
+        inputs, needs, spec = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.spec
+        layers = inputs[2:]
+        xs, ys = layers[: ctx.split], layers[ctx.split :]
+        # The workspace goes with the first pass, as saved tensors do. A second one starts afresh.
+        plan, workspace, identities = ctx.kept.pop() if ctx.kept else (None, None, None)
+        found: list[Tensor | None]
+        if torch.is_grad_enabled() or not linear.is_linear(spec):
+            return None, None, None, *_pair_by_pair(spec, inputs, needs, grad_output)
+        if plan and is_eager((grad_output,)) and _identities(layers) == identities:
+            found = plan.backward(layers, needs[2:], workspace, grad_output)
+        elif linear.will_have_plan(spec, xs, ys):
+            each = iter(
+                _linear_gradients(grad_output, needs[2:], xs, None, ys, None, *spec.flatten())
+            )
+            found = [next(each) if need else None for need in needs[2:]]
+        else:
+            found = _pair_by_pair(spec, inputs, needs, grad_output)[2:]
+        return None, None, None, None, None, *found
+
+
+def _identities(layers: Sequence[Tensor]) -> list[Any]:
+    """A hook on the node, or a write to `.data`, can swap what was saved."""
+    return [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in layers]
+
+
+def _pair_by_pair(
+    spec: Spec, inputs: Sequence[Any], needs: Sequence[bool], grad_output: Tensor
+) -> list[Tensor | None]:
+    """The gradients of the two sigmas and of the layers, which are themselves differentiable."""
+    again = torch.is_grad_enabled()
+    totals: list[Tensor | None] = [None] * len(inputs)
+    first_y = len(inputs) - grad_output.shape[1]
+    for i, j in product(*map(range, grad_output.shape)):
+        places = 2 + i, first_y + j, 0, 1
+        wanted = [k for k, place in enumerate(places) if needs[place]]
+        if not wanted:
+            continue
+        with torch.enable_grad():
+            # Aliases keep the derivatives partial where one input was computed from another.
+            pair: list[Any] = [
+                t if (t := inputs[place]) is None else t.view_as(t) for place in places
+            ]
+            # In the result's type, so that the pairs' gradients are added before any rounding.
+            pair[:2] = (
+                t.to(grad_output.dtype)
+                if t.is_floating_point() or grad_output.dtype == torch.float64
+                else t
+                for t in pair[:2]
+            )
+            value = evaluate(spec, Inputs(*pair))
+        leaves, weight = [pair[k] for k in wanted], grad_output[i, j]
+        found = torch.autograd.grad(value, leaves, weight, create_graph=again)
+        for k, gradient in zip(wanted, found, strict=True):
+            total = totals[places[k]]
+            totals[places[k]] = gradient if total is None else total + gradient
+    return totals
 
 
 @operators.composite(f"pairwise_cka(str revision, {_ARGUMENTS}) -> Tensor")
 def _pairwise_cka(revision: str, *arguments: Any) -> Any:
     (xs, sigma_x, ys, sigma_y), spec = arguments[:4], Spec.unflatten(arguments[4:])
-    return _Pairwise.apply(len(xs), spec, sigma_x, sigma_y, *xs, *ys)
+    return _Pairwise.apply(None, len(xs), spec, sigma_x, sigma_y, *xs, *ys)

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, get_num_threads
 
 from hsic_kernels.backends.base import BLOCK_STEP, Backend, Gradients, Program, Strip, Workspace
+from hsic_kernels.backends.layers import PairProgram
 from hsic_kernels.backends.native import loader, pointers
+from hsic_kernels.backends.native.linear import NativeLayers
 from hsic_kernels.backends.native.pointers import bank_arguments, input_arguments, pointer
 from hsic_kernels.core.fixed_point import Bank
+from hsic_kernels.core.layers import LayerProblem
 from hsic_kernels.core.spec import Inputs, Operand, Problem
 
 _CPU = torch.device("cpu")
@@ -58,7 +61,7 @@ class CppBackend(Backend):
     `kept_bytes` is the most that each input's tiles may take between forward and backward.
     """
 
-    covariance_overhead = 0
+    covariance_overhead, has_linear_route = 0, True
 
     def __init__(
         self, instruction_set: str | None = None, block: int = 1024, kept_bytes: int = 30 << 20
@@ -88,7 +91,12 @@ class CppBackend(Backend):
         return f"{self.instruction_set}, {threads} thread{'s' * (threads > 1)}"
 
     def compile(self, problem: Problem) -> Program:
+        if problem.algorithm == "covariances":
+            return PairProgram(problem, self.compile_layers(LayerProblem.of(problem)))
         return CppProgram(problem, self.library, self._block, self._kept_bytes)
+
+    def compile_layers(self, problem: LayerProblem) -> NativeLayers:
+        return NativeLayers(problem, self.library)
 
     def gram_block(
         self, problem: Problem, inputs: Inputs, rows: slice, cols: slice, block: Tensor

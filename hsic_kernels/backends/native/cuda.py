@@ -16,7 +16,7 @@ from hsic_kernels.backends import base, gpu
 from hsic_kernels.backends.base import Backend, Gradients, Program
 from hsic_kernels.backends.native import loader, pointers
 from hsic_kernels.backends.native.pointers import bank_arguments, input_arguments
-from hsic_kernels.backends.torch.covariance import CovarianceProgram
+from hsic_kernels.backends.torch.covariance import covariance_program
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.spec import Inputs, Problem
 
@@ -105,7 +105,7 @@ class CudaBackend(Backend):
 
     def compile(self, problem: Problem) -> Program:
         if problem.algorithm == "covariances":
-            return CovarianceProgram(problem)
+            return covariance_program(problem)
         return CudaProgram(problem, self)
 
     def gram_block(

@@ -40,7 +40,7 @@ def problem_arguments(problem: Problem) -> tuple[Any, ...]:
 
     return (
         *(_MODES.index(problem.mode), operand(problem.x), operand(problem.operands[-1])),
-        *(problem.unbiased, problem.dtype == torch.float64, problem.algorithm == "covariances"),
+        *(problem.unbiased, problem.dtype == torch.float64),
         *(problem.tiles or (0, 0)),
     )
 

@@ -5,7 +5,7 @@ from torch import device as Device
 
 from hsic_kernels.backends.base import Backend, Program
 from hsic_kernels.backends.torch import bank as queues
-from hsic_kernels.backends.torch.covariance import CovarianceProgram
+from hsic_kernels.backends.torch.covariance import covariance_program
 from hsic_kernels.backends.torch.program import TileProgram
 from hsic_kernels.backends.torch.tiles import ROOM, Options, Tiles
 from hsic_kernels.core.fixed_point import Bank
@@ -37,7 +37,7 @@ class TorchBackend(Backend):
 
     def compile(self, problem: Problem) -> Program:
         if problem.algorithm == "covariances":
-            return CovarianceProgram(problem)
+            return covariance_program(problem)
         return TileProgram(
             problem, self._entries_on(problem.device), self._looks_on(problem.device)
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hsic_kernels.backends.base import Backend, Program
-from hsic_kernels.backends.torch.covariance import CovarianceProgram
+from hsic_kernels.backends.torch.covariance import covariance_program
 from hsic_kernels.backends.triton.layout import WIDEST, halves
 from hsic_kernels.backends.triton.settings import Settings, look_up
 from hsic_kernels.core import accuracy
@@ -112,7 +112,7 @@ class TritonBackend(Backend):
 
     def compile(self, problem: Problem) -> Program:
         if problem.algorithm == "covariances":
-            return CovarianceProgram(problem)
+            return covariance_program(problem)
         if (d := max(x.d for x in problem.operands)) > WIDEST:
             raise ValueError(
                 f"the triton back end takes up to {WIDEST} columns, got {d}; pass backend='auto'"
