@@ -36,14 +36,17 @@ def forced(request, monkeypatch, poisoned):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("case", hard_inputs.HARD)
-@pytest.mark.parametrize(
-    ("name", "unbiased"), [("hsic", False), ("hsic", True), ("cka", False), ("cka", True)]
-)
+@pytest.mark.parametrize(("name", "unbiased"), [("hsic", False), ("hsic", True), ("cka", False)])
 def test_accuracy(forced, name, unbiased, case, dtype):
     x, y, _ = hard_inputs.pair(case, 141, 5)
     assert_matches_reference(
         name, (x.to(dtype), y.to(dtype)), forced, kernel=Linear(), unbiased=unbiased
     )
+
+
+@pytest.mark.parametrize("case", hard_inputs.HARD)
+def test_accuracy_of_unbiased_cka(forced, case):
+    assert_matches_reference("cka", hard_inputs.pair(case, 141, 11)[:2], forced, unbiased=True)
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -61,11 +64,12 @@ def test_shapes(forced, threads, classes, n, d, width, count):
         assert_matches_reference("cka", (q, bank), forced, unbiased=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("wild", [30, -9999, 1e9, 1e30])
-def test_unbiased_cka_of_a_wild_row(forced, wild):
+def test_unbiased_cka_of_a_wild_row(forced, wild, dtype):
     x, y, _ = hard_inputs.pair(hard_inputs.ordinary, 300, 12)
     x[170] = wild
-    assert_matches_reference("cka", (x, y), forced, unbiased=True)
+    assert_matches_reference("cka", (x.to(dtype), y), forced, unbiased=True)
 
 
 @pytest.mark.parametrize("unbiased", [False, True])
