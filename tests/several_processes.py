@@ -95,7 +95,9 @@ def _cases():
         "members": Case("hsic", "members", batch[:, :40], y[:40], IMQ, sigma),
         "members' sigmas": Case("cka", "members", batch, batch.sin(), IMQ, 3 + randn(3) / 4),
         "covariances": Case("cka", "covariances", constant, y, Linear),
-        "unbiased covariances": Case("hsic", "covariances", batch, labels, Linear, unbiased=True),
+        "covariances of a batch": Case("hsic", "covariances", batch, labels, Linear),
+        "medians of a batch": Case("cka", "tiles", batch, batch.sin()),
+        "one median": Case("hsic", "tiles", x, y, kernel_y=Linear()),
         "whole": Case("hsic", "whole", x[:40], y[:40], IMQ, sigma),
     }
 
@@ -266,7 +268,7 @@ def under_pytorch(group, compiler):
     with taking("tiles"):
         found["eager"] = gradient(loss)
         found["checkpoint"] = gradient(partial(checkpoint, loss, use_reentrant=False))
-        with mock.patch("hsic_kernels.engine.intercepted.capacity_for", return_value=8):
+        with mock.patch("hsic_kernels.engine.intercepted.capacity_for", return_value=-4000):
             found["no room"] = gradient(partial(checkpoint, loss, use_reentrant=False))
         with torch.inference_mode():
             found["inference"] = loss(x, y).clone()

@@ -70,7 +70,9 @@ def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) ->
     if not (is_cka and members_x != members_y):
         strips = (n + BLOCK_STEP - 1) // BLOCK_STEP
         part = min(_UNEVEN / size + 1 / max(strips * strips, 1), 1)
-        costs["tiles"] = part * sum(tiles) + sum(medians) + prices.byte * 64 * n * outputs
+        searches = members_x * (medians[0] > 0) + members_y * (medians[1] > 0)
+        searching = sum(medians) * (1 if is_mean else _part(searches, size))
+        costs["tiles"] = part * sum(tiles) + searching + prices.byte * 64 * n * outputs
 
     if spec.kernel_x == spec.kernel_y == LINEAR and not (is_cka and spec.unbiased):
         pairs = members_x * members_y if is_mean else outputs
@@ -79,20 +81,25 @@ def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) ->
         products = 3 * _FLOAT64 * entries
         if n * products < sum(sides):
             sides = [n * products * side / sum(sides) for side in sides]
-        if shares and not is_mean:
+        if shares and not is_mean and not spec.unbiased:
             saved = _gathered_bytes(x, n) + _gathered_bytes(y, n)
             costs["covariances"] = 2 * max(shares) * products + prices.byte * (32 * entries - saved)
 
     if outputs > 1:
-        part = -(-outputs // size) / outputs
+        part = _part(outputs, size)
         costs["members"] = sides[0] * (part if members_x > 1 else 1)
         costs["members"] += sides[1] * (part if members_y > 1 and not is_mean else 1)
     if is_mean and members_y >= size:
-        costs["classes"] = sides[0] + sides[1] * -(-members_y // size) / members_y
+        costs["classes"] = sides[0] + sides[1] * _part(members_y, size)
 
     latency = prices.exchange * max(math.log2(size), 1)
     shared = {route: cost + _EXCHANGES[route] * latency for route, cost in costs.items()}
     return {"whole": sum(sides), **shared}
+
+
+def _part(count: int, size: int) -> float:
+    """The most that one process gets of so many equal tasks."""
+    return (count + size - 1) // size / max(count, 1)
 
 
 def _gathered_bytes(x: Tensor, n: int) -> int:

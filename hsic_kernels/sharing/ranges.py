@@ -6,6 +6,8 @@ on, to sum again in float64, or each to do the whole call. On a GPU, reading it 
 """
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
@@ -16,7 +18,6 @@ from torch import Tensor
 
 from hsic_kernels.backends import base
 from hsic_kernels.backends.torch.tiles import add_row_sums, copies
-from hsic_kernels.backends.workspace import Summary
 from hsic_kernels.core import accuracy
 from hsic_kernels.core.estimators import LITTLE_LEFT, NOTHING_LEFT, Estimator, Sums, alignment
 from hsic_kernels.core.spec import (
@@ -24,17 +25,14 @@ from hsic_kernels.core.spec import (
     Inputs,
     Needs,
     Spec,
-    TileRange,
     output_count,
-    result_type,
 )
 from hsic_kernels.engine import operators
 from hsic_kernels.engine.blocks import GramBlocks, spans
 from hsic_kernels.engine.fallback import BackendRetired
-from hsic_kernels.engine.intercepted import REVISION
-from hsic_kernels.engine.plan import Plan, plan_for
-from hsic_kernels.sharing import agreement, group
+from hsic_kernels.sharing import group
 from hsic_kernels.sharing.group import Peers
+from hsic_kernels.sharing.share import Share, divided_medians
 
 
 class Way(IntEnum):
@@ -48,32 +46,34 @@ class Way(IntEnum):
 class Result(NamedTuple):
     values: Tensor  # (outputs,)
     way: Way
-    workspace: Tensor | None = None
-    mark: int = 0  # Of the plan that wrote the workspace.
+    workspace: Tensor | None = None  # None if it is larger in some process than the capacity.
+    mark: int = 0  # Of the share that wrote the workspace.
 
 
 class Status(NamedTuple):
     """How a process's row of the table begins. The rest is accuracy.measure."""
 
-    failure: float  # 1 if its back end has been retired, and 2 for any other error.
-    mark: float
-    needs_float64: float  # What the back end itself has found, as of the median rule's ties.
+    failure: Any  # 1 if its back end has been retired, and 2 for any other error.
+    mark: Any
+    workspace_bytes: Any
+    needs_float64: Any
 
 
 class Unlike(Exception):
     """Raised in all processes at once, if their sums do not belong together."""
 
 
-def forward(spec: Spec, inputs: Inputs, needs: Needs, peers: Peers) -> Result:
-    """x and y are (members, n, d), and each sigma is None or a flat float64 tensor."""
+def forward(
+    spec: Spec, inputs: Inputs, needs: Needs, peers: Peers, capacity: int | None = None
+) -> Result:
+    """The inputs are as for a Share. With a `capacity`, the workspace has that many bytes."""
     try:
-        first = Pass(spec, inputs, needs, peers)
+        first = kept = final = Pass(spec, inputs, needs, peers, capacity)
         value_holds, gradients_hold = first.verdict()
         if any(needs) and not gradients_hold:
-            again = Pass(spec, _in_float64(spec, inputs), needs, peers)
-            return Result(again.values(), Way.RANGE_IN_FLOAT64, again.workspace, again.mark)
-        final = first if value_holds else Pass(spec, _in_float64(spec, inputs), NO_GRADIENTS, peers)
-        return Result(final.values(), Way.RANGE, first.workspace, first.mark)
+            kept = final = Pass(spec, _in_float64(spec, inputs), needs, peers, capacity)
+        elif not value_holds:
+            final = Pass(spec, _in_float64(spec, first.inputs), NO_GRADIENTS, peers)
     except Unlike:
         warnings.warn(
             "hsic_kernels has other back ends, versions or devices in other processes, so each "
@@ -82,81 +82,81 @@ def forward(spec: Spec, inputs: Inputs, needs: Needs, peers: Peers) -> Result:
             stacklevel=1,
         )
         return Result(operators.forward(0, NO_GRADIENTS, *inputs, *spec.flatten())[0], Way.WHOLE)
+    way = Way.RANGE if kept is first else Way.RANGE_IN_FLOAT64
+    fits = capacity is None or kept.status.workspace_bytes.max() <= capacity
+    return Result(final.values(), way, kept.workspace if fits else None, kept.share.mark)
 
 
 def backward(
     spec: Spec, inputs: Inputs, needs: Needs, peers: Peers, result: Result, grad_output: Tensor
 ) -> list[Tensor]:
     """This process's shares of the gradients that `needs` asks for."""
-    if result.way == Way.WHOLE:
+    if result.way != Way.WHOLE and result.workspace is None:
+        result = forward(spec, inputs, needs, peers)
+    if result.workspace is None:
         found: list[Tensor] = operators.backward(grad_output, None, needs, *inputs, *spec.flatten())
         return found
-    assert result.workspace is not None
     # This process's tiles count in the loss of every process.
     weights = group.add_up(grad_output.double(), peers.name)
     wide = _in_float64(spec, inputs) if result.way == Way.RANGE_IN_FLOAT64 else inputs
-    plan, wide = _plan(spec, wide, needs, peers)
     try:
-        if _mark(plan) != result.mark:
+        if (share := Share(spec, wide, needs, peers)).mark != result.mark:
             raise BackendRetired("it served the forward pass")
-        shares = plan.backward(wide, result.workspace, weights.to(plan.dtype))
+        shares = share.backward(result.workspace, weights)
     except BackendRetired as error:  # Another one would cut the tiles differently.
         raise RuntimeError(f"a back end failed on a share of a global batch: {error}") from error
     return [
-        _rounded(share, t.dtype, peers)
-        for share, t in zip(shares, inputs, strict=True)
-        if share is not None
+        _rounded(gradient, t.dtype, peers)
+        for gradient, t in zip(shares, inputs, strict=True)
+        if gradient is not None
     ]
 
 
 class Pass:
     """Sums all ranges in the type of the result, and leaves the workspace ready for backward."""
 
-    def __init__(self, spec: Spec, inputs: Inputs, needs: Needs, peers: Peers) -> None:
+    def __init__(
+        self, spec: Spec, inputs: Inputs, needs: Needs, peers: Peers, capacity: int | None = None
+    ) -> None:
         x, y = inputs[:2]
-        self._spec, self._inputs, self._peers = spec, inputs, peers
+        self._spec, self._peers = spec, peers
         self._estimator = Estimator.of(x.shape[1], spec.unbiased)
-        outputs, failure = output_count(spec.mode, x, y), None
-        # Even a process that fails takes part in both collectives, or the others would hang.
-        try:
-            self._plan, prepared = _plan(spec, inputs, needs, peers)
-            self.workspace = base.allocate(x, (self._plan.program.workspace_bytes,), torch.uint8)
-            packed = self._plan.forward(prepared, self.workspace)
-        except Exception as error:
-            failure = error
-            packed = x.new_zeros((outputs, Sums.width(x.shape[1])), dtype=torch.float64)
+        self._failure: Exception | None = None
+        sigmas = x.new_zeros(sum(divided_medians(spec, inputs)), dtype=torch.float64)
+        with self._going_on():
+            self.share = Share(spec, inputs, needs, peers)
+            size = max(self.share.workspace_bytes, capacity or 0)
+            self.workspace = base.allocate(x, (size,), torch.uint8)
+            self.share.find_medians(self.workspace, sigmas)
+        sigmas = group.add_up(sigmas, peers.name)
+        if not self._failure:
+            with self._going_on():
+                packed = self.share.sum_range(self.workspace, sigmas)
+        if self._failure:
+            shape = output_count(spec.mode, x, y), Sums.width(x.shape[1])
+            packed = x.new_zeros(shape, dtype=torch.float64)
         sums = Sums.of(group.add_up(packed, peers.name))
         terms, offsets = sums.finish(self._estimator)
-        measured = accuracy.measure(sums, terms, spec.unbiased)
-        status = measured.new_zeros(len(Status._fields))
-        if failure is None:
-            flag, own_terms, own_offsets = (
-                region.view(self.workspace) for region in Summary.of(self._plan.problem)
-            )
-            own_terms.copy_(terms)
-            own_offsets.copy_(offsets)
-            self._terms, self._offsets, self.mark = own_terms, own_offsets, _mark(self._plan)
-            status[1:2].fill_(self.mark)
-            if self._plan.problem.is_differentiated and self._plan.dtype == torch.float32:
-                status[2:].copy_(flag)
-        else:
-            status[:1].fill_(1 if isinstance(failure, BackendRetired) else 2)
-        table = group.stack(torch.cat([status, measured.flatten()]), peers.name)
+        measured, fields = accuracy.measure(sums, terms, spec.unbiased), len(Status._fields)
+        table = group.stack(torch.cat([self._own_status(x), measured.flatten()]), peers.name)
         on_host = table.cpu().numpy()
-        self._status = Status(*on_host[:, : len(status)].T)
-        self._check(failure)
+        self.status = Status(*on_host[:, :fields].T)
+        self._check()
         # The first process speaks for all, since another may have rounded differently.
-        self._measured = on_host[0, len(status) :].reshape(measured.shape)
-        self._terms.copy_(table[0, len(status) :].view(measured.shape)[1:4].T)
+        self._measured = on_host[0, fields:].reshape(measured.shape)
+        self.inputs = self.share.inputs(self.workspace)
+        self._terms, self._offsets = self.share.terms_and_offsets(self.workspace)
+        self._terms.copy_(table[0, fields:].view(measured.shape)[1:4].T)
+        self._offsets.copy_(offsets)
 
     def verdict(self) -> tuple[bool, bool]:
         """Whether the value and whether the gradients meet the contract."""
-        plan = self._plan
+        plan = self.share.plan
         if plan.dtype == torch.float64 or not (limits := plan.backend.limits(plan.problem)):
             return True, True
         with np.errstate(all="ignore"):
             value, gradients = accuracy.judge_measured(plan.problem, self._measured, limits)
-        return value.all(), gradients.all() and not np.any(self._status.needs_float64)
+        return value.all(), gradients.all() and not self.status.needs_float64.any()
 
     def values(self) -> Tensor:
         if self._spec.mode != "cka":
@@ -169,10 +169,30 @@ class Pass:
                 terms[1:].masked_fill_(terms[1:] < noise, 0)
         return alignment(*self._terms.T)
 
-    def _check(self, failure: Exception | None) -> None:
-        if failure is not None and not isinstance(failure, BackendRetired):
-            raise failure
-        failures, marks, _ = map(np.asarray, self._status)
+    @contextmanager
+    def _going_on(self) -> Iterator[None]:
+        """Even a process that fails takes part in the collectives, or the others would hang."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = error
+
+    def _own_status(self, like: Tensor) -> Tensor:
+        if self._failure:
+            numbers, flags = (1 if isinstance(self._failure, BackendRetired) else 2, 0, 0, 0), []
+        else:
+            numbers = 0, self.share.mark, self.share.workspace_bytes, 0
+            flags = self.share.float64_flags(self.workspace)
+        status = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        status = status.to(like.device, non_blocking=True)
+        for flag in flags:
+            status[-1:] += flag != 0
+        return status
+
+    def _check(self) -> None:
+        if self._failure and not isinstance(self._failure, BackendRetired):
+            raise self._failure
+        failures, marks = self.status[:2]
         if (failures == 2).any():
             rank = failures.argmax()
             raise RuntimeError(f"process {rank} failed on its share of the global batch")
@@ -181,13 +201,13 @@ class Pass:
 
     def _sum_centred(self, output: int) -> Tensor:
         """The three terms of unbiased CKA, from entries that have the first offsets taken off."""
-        spec, peers, inputs = self._spec, self._peers, _in_float64(self._spec, self._inputs)
+        spec, peers, inputs = self._spec, self._peers, _in_float64(self._spec, self.inputs)
         matrices = []
         for side, kernel in enumerate((spec.kernel_x, spec.kernel_y)):
             x, sigma = (_member(t, output) for t in inputs[side::2])
             matrices.append(GramBlocks(x, kernel, sigma, spec.backend))
-            matrices[-1].follow(self._plan)
-        offsets, n = self._offsets[output], self._plan.problem.n
+            matrices[-1].follow(self.share.plan)
+        offsets, n = self._offsets[output], self.share.plan.problem.n
         packed = offsets.new_zeros(1, Sums.width(n))
         sums = Sums.of(packed)
         blocks = combinations_with_replacement(spans(n, 512 if offsets.is_cpu else 2048), 2)
@@ -202,28 +222,8 @@ class Pass:
         return Sums.of(group.add_up(packed, peers.name)).finish(self._estimator)[0][0]
 
 
-def _plan(spec: Spec, inputs: Inputs, needs: Needs, peers: Peers) -> tuple[Plan, Inputs]:
-    """The plan of this process's range, and inputs whose gradients it does not round."""
-    tiles, dtype = TileRange(peers.rank, peers.size), result_type(spec, inputs.x, inputs.y)
-    plan, wide = plan_for(spec, inputs, needs, tiles), list(inputs)
-    if plan.backend.limits(plan.problem) is None:
-        dtype = torch.float64  # Nothing would tell if its shares cancel too much for float32.
-    for side, x in enumerate(plan.problem.operands):
-        if x.needs_grad and plan.program.grad_dtype(x) != dtype:
-            wide[side] = wide[side].to(dtype)
-    return plan_for(spec, Inputs(*wide), needs, tiles), Inputs(*wide)
-
-
 def _member(x: Any, output: int) -> Any:
     return x if x is None else x[output % len(x), None]
-
-
-def _mark(plan: Plan) -> int:
-    """Plans with the same mark cut the tiles alike, and take the same constant off the entries."""
-    device, backend = plan.problem.device, plan.backend
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    kind = type(backend).__name__, getattr(backend, "instruction_set", card)
-    return agreement.fingerprint(REVISION, *kind, plan.program.workspace_bytes)
 
 
 def _in_float64(spec: Spec, inputs: Inputs) -> Inputs:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hsic_kernels.core import checks
 from hsic_kernels.sharing import agreement, collectives
-from hsic_kernels.sharing.group import Peers, row_axis
+from hsic_kernels.sharing.group import Peers
 
 
 class Rows:
@@ -36,19 +36,17 @@ class Rows:
                     f"got {self.shares[0]} and {self.shares[-1]}"
                 )
         except ValueError:
-            if equal_shares:  # The fault may be this process's alone, and the others are waiting.
-                self._gather(self.own[0].new_empty(0), [0] * peers.size)
+            self.check_promise()  # The fault may be this process's alone, and the others wait.
             raise
 
     def join(self) -> list[Tensor]:
         """Each tensor, with the rows of all processes in the order of their ranks."""
         return [self._gather(x, shares) for x, shares in zip(self.own, self.shares, strict=True)]
 
-    def first_row(self, index: int) -> Tensor:
-        """Of one joined tensor, with no gradient. It keeps its dimension."""
-        x, shares = self.own[index].detach(), [min(rows, 1) for rows in self.shares[index]]
-        firsts = self._gather(x.narrow(row_axis(x), 0, shares[self.peers.rank]), shares)
-        return firsts[:, :1] if x.dim() == 3 else firsts[:1]
+    def check_promise(self) -> None:
+        """For a caller that does not join them."""
+        if self._promise is not None:
+            self._gather(self.own[0].new_empty(0), [0] * self.peers.size)
 
     def _gather(self, x: Tensor, shares: list[int]) -> Tensor:
         promise, self._promise = self._promise, None

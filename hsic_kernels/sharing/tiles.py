@@ -16,7 +16,7 @@ from hsic_kernels.sharing.collectives import collective
 from hsic_kernels.sharing.group import Peers
 
 _CALL = f"str group, {INPUTS_SCHEMA}, {SPEC_SCHEMA}"
-_ANY_SIZE = -1  # As a capacity: nothing has to know the workspace's size beforehand.
+_HEADS = 4096  # Bytes for what the workspaces of a Share have beyond that of the whole call.
 
 
 def evaluate(spec: Spec, inputs: Inputs, peers: Peers) -> Tensor:
@@ -31,25 +31,23 @@ def _parse(call: Sequence[Any]) -> tuple[Spec, Inputs, Peers]:
     return Spec.unflatten(call[5:]), Inputs(*call[1:5]), Peers.named(call[0])
 
 
-@collective(f"range_forward(SymInt capacity, bool[4] needs, {_CALL}) -> (Tensor, Tensor, Tensor)")
-def _forward(real: bool, capacity: int, needs: Sequence[bool], *call: Any) -> tuple[Tensor, ...]:
+@collective(f"range_forward(SymInt? capacity, bool[4] needs, {_CALL}) -> (Tensor, Tensor, Tensor)")
+def _forward(
+    real: bool, capacity: int | None, needs: Sequence[bool], *call: Any
+) -> tuple[Tensor, ...]:
     """Returns the values, the bytes to keep, and on the host the way, the mark, and whether those
-    bytes hold the workspace. Plans with one mark have one size, so all processes agree on that."""
+    bytes are the workspace."""
     spec, inputs, peers = _parse(call)
     x, y = inputs[:2]
     values = base.allocate(x, result_shape(spec.mode, x, y), result_type(spec, x, y))
-    if not real:
-        state = torch.empty(3, dtype=torch.int64, device="cpu")
-        return values, base.allocate(x, (capacity,), torch.uint8), state
-    found, way, workspace, mark = ranges.forward(spec, inputs, tuple(needs), peers)
-    if workspace is None or not any(needs):
-        workspace = base.allocate(x, (0,), torch.uint8)
-    kept, fits = workspace, capacity == _ANY_SIZE or len(workspace) <= capacity
-    if capacity != _ANY_SIZE:
-        kept = base.allocate(x, (capacity,), torch.uint8)
-        if fits:
-            kept[: len(workspace)] = workspace
-    return values.copy_(found), kept, torch.tensor([way, mark, fits], device="cpu")
+    kept, state = None, torch.empty(3, dtype=torch.int64, device="cpu")
+    if real:
+        found, way, kept, mark = ranges.forward(spec, inputs, tuple(needs), peers, capacity)
+        values.copy_(found)
+        state = torch.tensor([way, mark, kept is not None], device="cpu")
+    if kept is None:
+        kept = base.allocate(x, (0 if capacity is None else capacity,), torch.uint8)
+    return values, kept, state
 
 
 @collective(
@@ -63,17 +61,14 @@ def _backward(
     if not real:
         wanted = (t for t, need in zip(inputs, needs, strict=True) if need)
         return [base.allocate(t, t.shape, t.dtype) for t in wanted]
-    way, mark, fits = state.tolist()
-    if fits:
-        result = ranges.Result(grad_output, ranges.Way(way), aligned(kept), mark)
-    else:
-        result = ranges.forward(spec, inputs, tuple(needs), peers)
+    way, mark, is_kept = state.tolist()
+    result = ranges.Result(grad_output, ranges.Way(way), aligned(kept) if is_kept else None, mark)
     return ranges.backward(spec, inputs, tuple(needs), peers, result, grad_output)
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, capacity: int, name: str, spec: Spec, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, capacity: int | None, name: str, spec: Spec, *inputs: Any) -> Tensor:
         ctx.name, ctx.spec, ctx.needs = name, spec, ctx.needs_input_grad[3:]
         values, kept, state = _forward(capacity, ctx.needs, name, *inputs, *spec.flatten())
         ctx.save_for_backward(kept, state, *inputs)
@@ -97,7 +92,8 @@ class _Node(torch.autograd.Function):
 def _by_ranges(revision: str, eager: bool, *call: Any) -> Tensor:
     spec, inputs, peers = _parse(call)
     needs = needs_of(inputs)
-    capacity = _ANY_SIZE if eager else intercepted.capacity_for(spec, inputs, needs)
+    # Only what records the call has to know the workspace's size beforehand.
+    capacity = None if eager else intercepted.capacity_for(spec, inputs, needs) + _HEADS
     # The node sees only whether a tensor needs a gradient, and not whether gradients are on.
     inputs = inputs if any(needs) else Inputs(*(t if t is None else t.detach() for t in inputs))
     return cast(Tensor, _Node.apply(capacity, peers.name, spec, *inputs))
