@@ -25,10 +25,7 @@ struct Program {
   Program(const Problem& problem, Index block, Index kept_bytes)
       : problem(problem), block(block), layout(problem) {
     const Index n = problem.n(), size = problem.is_double ? 8 : 4;
-    if (problem.tiles.partial()) {
-      const Index spans = std::max(divide_up(n, block), problem.tiles.least_spans());
-      this->block = round_up(divide_up(n, spans), kTile);
-    }
+    if (problem.tiles.partial()) this->block = evenest_block(n, block, problem.tiles);
     for (int side = 0; side < problem.sides(); ++side) {
       const Operand& x = problem.operands[side];
       tied_rows[side] = layout.take<char>(x.has_slopes() * x.count * x.sample().n);

@@ -4,6 +4,9 @@
 // works on in its first-level cache. A tile on the diagonal holds both of its triangles.
 #pragma once
 
+#include <limits>
+#include <vector>
+
 #include "simd.h"
 
 namespace hsic {
@@ -106,6 +109,25 @@ struct Grid {
     });
   }
 };
+
+// The side of a block, up to `most`, that leaves the busiest of all ranges with the least to do.
+inline Index evenest_block(Index n, Index most, TileRange range) {
+  const Index spans = std::max(divide_up(n, most), range.least_spans());
+  const Index largest = round_up(divide_up(n, spans), kTile);
+  if (spans > 4 * range.least_spans()) return largest;  // So many blocks are even enough.
+  Index best = largest, least = std::numeric_limits<Index>::max();
+  for (Index side = largest; 2 * side > largest; side -= kTile) {
+    std::vector<Index> work(range.parts);
+    Grid{n, side}.each_block([&](const Block& block) {
+      // Packing a strip costs about half as much as a tile.
+      work[range.part_of(block.rows.begin, block.cols.begin, n, side)] +=
+          2 * block.tiles() + block.strips();
+    });
+    const Index busiest = *std::max_element(work.begin(), work.end());
+    if (busiest < least) least = busiest, best = side;
+  }
+  return best;
+}
 
 // Calls body(row, col, offset in the tile) for each vector that holds an entry of the tile.
 template <class T, int Lanes = kLanes<T>, class F>

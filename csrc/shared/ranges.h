@@ -22,11 +22,15 @@ struct TileRange {
   bool holds(Index a, Index b, Index size, Index side) const {
     const Index top = (a < b ? a : b) * side, left = (a < b ? b : a) * side;
     if (top < 0 || left >= size) return false;
-    if (!partial()) return true;
+    return !partial() || part_of(top, left, size, side) == part;
+  }
+
+  // The range that has the block with this corner.
+  Index part_of(Index top, Index left, Index size, Index side) const {
     // Work counts the entries of both triangles. This is twice that before the block's middle.
     const Index width = size - left < side ? size - left : side;
     const Index in_row = left > top ? 2 * side * (2 * (left - top) - side + width) : width * width;
-    return (2 * top * (2 * size - top) + in_row) * parts / (2 * size * size) == part;
+    return (2 * top * (2 * size - top) + in_row) * parts / (2 * size * size);
   }
 };
 

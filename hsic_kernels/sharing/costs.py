@@ -27,7 +27,7 @@ class Prices(NamedTuple):
 
 # Those of the CPU are fitted to benchmarks/global_batch.py. A GPU's are estimates: 100 µs and
 # 50 GB/s, beside 5e13 multiply-adds a second.
-CPU, GPU = Prices(1.5e7, 30), Prices(5e9, 1000)
+CPU, GPU = Prices(6e7, 60), Prices(5e9, 1000)
 # What each route adds to the whole call, in small collectives.
 _EXCHANGES = {"members": 4, "classes": 4, "tiles": 8, "covariances": 6}
 _PADDING = 32  # What a pair costs besides its products, as a number of columns.

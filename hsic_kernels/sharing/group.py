@@ -17,8 +17,9 @@ if TYPE_CHECKING:  # A build without torch.distributed has no such class.
 
 Group: TypeAlias = Optional["ProcessGroup"]
 _AVAILABLE = dist.is_available()
-# Up to so many numbers, a sum is quicker in the one round of a gather than in an all-reduce's two.
-_FEW = 1024
+# Up to so many bytes of all processes, a sum is quicker by a gather than by an all-reduce, which
+# has twice the rounds.
+_FEW_BYTES = 1 << 20
 
 
 def processes(group: Group = None) -> int:
@@ -74,7 +75,7 @@ def stack(x: Tensor, name: str) -> Tensor:
 
 def add_up(x: Tensor, name: str) -> Tensor:
     """All-reduce, into a new tensor."""
-    if x.numel() <= _FEW:
+    if x.nbytes * processes(_find(name)) <= _FEW_BYTES:
         return stack(x, name).sum(0)
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=_find(name))
