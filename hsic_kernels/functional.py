@@ -159,12 +159,15 @@ def mmd(
         tensor(9.)
     """
     checks.check_has_rows("mmd", kernel)
+    spec, inputs = _pair("paired", x, y, kernel, _LINEAR, unbiased, backend)
     peers = Peers.of(process_group) if global_batch else None
     if peers:
-        x, y = routes.rows_of(x, y, peers, equal_shares, paired=False).join()
+        x, y = routes.rows_of(spec, inputs, peers, equal_shares, paired=False).join()
     pooled, marks, n, m = two_samples.pool(x, y, bool(unbiased))
-    call = _pair("paired", pooled, marks, kernel, _LINEAR, unbiased, backend)
-    value = routes.of_joined(*call, peers) if peers else evaluate(*call)
+    inputs = Inputs(pooled, marks, kernel.sigma, None)
+    value = (
+        routes.of_joined(spec, inputs, peers, compared=True) if peers else evaluate(spec, inputs)
+    )
     return value * two_samples.mmd_over_hsic(n, m, bool(unbiased))
 
 

@@ -87,6 +87,8 @@ class HSICLoss(nn.Module):
         backends.check_name(backend)
         if kernel_y is not None:
             checks.kernel_spec("kernel_y", kernel_y)
+        for each in (kernel, kernel_y or kernel) if global_batch else ():
+            checks.check_has_rows("a global batch", each)
         self.kernel = KernelModule(kernel)
         self.kernel_y = None if kernel_y is None else KernelModule(kernel_y)
         self.unbiased = unbiased

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -29,15 +30,37 @@ from torch.utils.checkpoint import checkpoint
 
 import hsic_kernels
 from condi import ConditionalILoss
-from hsic_kernels import IMQ, Gaussian, HSICLoss, Linear, cka, gather_rows, hsic, mmd
+from hsic_kernels import (
+    IMQ,
+    Delta,
+    Distance,
+    Gaussian,
+    HSICLoss,
+    Linear,
+    Matern,
+    Radial,
+    cka,
+    gather_rows,
+    hsic,
+    mmd,
+)
 from hsic_kernels.backends.native.cpu import CppProgram
+from hsic_kernels.engine import intercepted
 from hsic_kernels.engine.fallback import BackendRetired
-from hsic_kernels.sharing import costs, ranges
+from hsic_kernels.sharing import costs, ranges, tiles
 
 SIZES = 2, 3, 4
 TIMEOUT = 120  # Of a collective, in seconds.
 # Where the rows are cut between the processes, as fractions. Some shares are empty.
 CUTS = {2: [0.5], 3: [0.3, 0.3], 4: [0.0, 0.1, 0.7]}
+
+
+@dataclass(frozen=True)
+class RationalQuadratic(Radial):
+    alpha: float = 2.0
+
+    def value(self, s):
+        return (1 + s / (2 * self.alpha)) ** -self.alpha
 
 
 class Case(NamedTuple):
@@ -68,6 +91,7 @@ def _cases():
     wild = hard_inputs.pair(hard_inputs.collapsed_with_one_wild_row, 200, 6)[:2]
     sigma, batch = torch.tensor(3.0), x + randn(3, 200, 6)
     labels = (x[:, 0] > 0).long()
+    noisy = labels + (y[:, 1] > 1)
     hot = torch.eye(2)[labels]
     # Orthogonal to x but for a remainder, so the value is far below its terms.
     line, noise = x[:, 0] - x[:, 0].mean(), randn(200, seed=5)
@@ -85,6 +109,12 @@ def _cases():
         "time stamps": Case("hsic", "tiles", x, 10**9 + (9 * y[:, 0]).long(), passes=2),
         "fewer tiles than processes": Case("hsic", "tiles", x[:30], y[:30]),
         "batch by tiles": Case("hsic", "tiles", batch, y, IMQ, torch.tensor([3.0])),
+        "labels": Case("hsic", "tiles", x, 2**60 + labels, kernel_y=Delta()),
+        "labels, in float64": Case("hsic", "tiles", hot, 2**60 + noisy, kernel_y=Delta(), passes=2),
+        "two sets of labels": Case("cka", "tiles", labels, 2**60 + noisy, Delta),
+        "matern": Case("hsic", "tiles", x, y, partial(Matern, scales=(0.5, 2))),
+        "distance": Case("cka", "tiles", x, y, Distance, unbiased=True),
+        "a user's kernel": Case("hsic", "tiles", x, y, RationalQuadratic),
         "cka": Case("cka", "tiles", x, y, IMQ, sigma),
         "unbiased cka": Case("cka", "tiles", x, y, unbiased=True),
         "cka of a wild row": Case(
@@ -103,6 +133,8 @@ def _cases():
 
 
 CASES = _cases()
+# Of so many rows, the median rule looks at a sample.
+SAMPLED = Case("hsic", "tiles", *hard_inputs.pair(hard_inputs.ordinary, 4300, 3)[:2])
 LOSSES = {
     # The options, the number of outliers, and the route.
     "chunks": ({"keep_sum": True}, 3 * 70 + 9, "members"),
@@ -137,6 +169,8 @@ def run_case(case, group, backend):
     size, rank = group.size(), group.rank()
     x, y = (share_of(t, size, rank) for t in (case.x, case.y))
     options = {"global_batch": True, "process_group": group, "backend": backend}
+    if case.kernel is RationalQuadratic:
+        options["backend"] = "auto"
     with taking(case.route) as taken, mock.patch.object(ranges, "Pass", wraps=ranges.Pass) as spy:
         results = case.run(hsic_kernels, x, y, 1 + rank, **options)
     return {"results": results, "route": taken[-1], "passes": spy.call_count}
@@ -268,7 +302,7 @@ def under_pytorch(group, compiler):
     with taking("tiles"):
         found["eager"] = gradient(loss)
         found["checkpoint"] = gradient(partial(checkpoint, loss, use_reentrant=False))
-        with mock.patch("hsic_kernels.engine.intercepted.capacity_for", return_value=-4000):
+        with mock.patch.object(intercepted, "capacity_for", return_value=8 - tiles._EXTRA):
             found["no room"] = gradient(partial(checkpoint, loss, use_reentrant=False))
         with torch.inference_mode():
             found["inference"] = loss(x, y).clone()
@@ -310,6 +344,12 @@ def work(rank, folder, compiler, backends):
         found[size, "again"] = run_case(CASES["median rule"], group, backends[0])
         for name in LOSSES:
             found[size, name] = run_loss(name, group)
+    found["sampled"] = run_case(SAMPLED, groups[4], "cpp")
+    for route in "tiles", "covariances":
+        flat = Case(
+            "cka", route, torch.full((200, 3), 0.1, dtype=torch.float64), randn(200), Linear
+        )
+        found["constant", route] = run_case(flat, groups[4], "cpp")
     found |= {"faults": faults(rank), "unlike": unlike_back_ends(rank)}
     if rank >= 2:
         found["pytorch"] = under_pytorch(groups[2], compiler)

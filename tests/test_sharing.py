@@ -7,9 +7,10 @@ import several_processes
 import torch
 from conftest import DEFAULTS, INTERPRETED
 from helpers import BFLOAT16_VALUE, TOLERANCES, assert_close, run_python
-from several_processes import CASES, LOSSES, SIZES, TIMEOUT, Model, penalised, train
+from several_processes import CASES, LOSSES, SAMPLED, SIZES, TIMEOUT, Model, penalised, train
 
-from hsic_kernels import IMQ, Gaussian, Linear, cka, hsic, mmd, reference
+import hsic_kernels
+from hsic_kernels import IMQ, Gaussian, HSICLoss, Linear, Precomputed, cka, hsic, mmd, reference
 from hsic_kernels.core.spec import GIVEN, Inputs, Spec
 from hsic_kernels.sharing import costs
 
@@ -79,6 +80,21 @@ def test_the_same_call_gives_the_same_bits(ranks, size):
     for rank in ranks[-size:]:
         first, second = rank[size, "cpp", "median rule"], rank[size, "again"]
         torch.testing.assert_close(first["results"], second["results"], rtol=0, atol=0)
+
+
+def test_the_median_rule_takes_the_sample_of_the_joined_rows(ranks):
+    value, *gradients = SAMPLED.run(hsic_kernels, SAMPLED.x.double(), SAMPLED.y.double(), 10)
+    values, *parts = zip(*(rank["sampled"]["results"] for rank in ranks), strict=True)
+    assert_close(values[0], value, 1e-5)
+    for own, expected in zip(parts, gradients, strict=True):
+        assert_close(torch.cat(own), expected, 1e-4)
+
+
+@pytest.mark.parametrize("route", ["tiles", "covariances"])
+def test_a_constant_input_gives_zero(ranks, route):
+    for rank in ranks:
+        assert rank["constant", route]["route"] == route
+        assert not any(t.any() for t in rank["constant", route]["results"])
 
 
 def test_a_learned_sigma_has_its_whole_gradient_in_each_process(ranks):
@@ -210,3 +226,11 @@ def test_the_choice_of_a_route(expected, call):
 def test_one_process_needs_no_group(function):
     x, y = CASES["median rule"].x, CASES["median rule"].y
     assert torch.equal(function(x, y, global_batch=True), function(x, y))
+
+
+@pytest.mark.parametrize("function", [hsic, cka])
+def test_a_gram_matrix_has_no_rows_to_join(function):
+    with pytest.raises(ValueError, match=r"global batch .* Precomputed"):
+        function(torch.eye(4), torch.eye(4), Linear(), Precomputed(), global_batch=True)
+    with pytest.raises(ValueError, match=r"global batch .* Precomputed"):
+        HSICLoss(Precomputed(), global_batch=True)

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from hsic_kernels.core import private
+from hsic_kernels.core.spec import Inputs, Spec
 from hsic_kernels.sharing import group
 
 _TYPES = sorted({x for x in vars(torch).values() if isinstance(x, torch.dtype)}, key=str)
 # A tensor is described by its rows, type, need of a gradient, dimensions, and two other sizes.
 FIELDS = 6
 _MOST_TENSORS = 2
+_SAME_CALL = "call the same function, with the same kernels, sigma and estimator"
 
 
-def describe(tensors: Sequence[Tensor]) -> list[int]:
+def describe(tensors: Sequence[Tensor], settings: int) -> list[int]:
     """It has one length for all calls, so that even different calls can be compared."""
     numbers = []
     for x in tensors:
@@ -27,7 +29,20 @@ def describe(tensors: Sequence[Tensor]) -> list[int]:
         needs_grad = 1 if x.requires_grad and torch.is_grad_enabled() else 0
         others = [*sizes[:axis], *sizes[axis + 1 :], 0, 0][:2]
         numbers += [sizes[axis], _TYPES.index(x.dtype), needs_grad, x.dim(), *others]
-    return numbers + [-1] * (FIELDS * _MOST_TENSORS - len(numbers))
+    return numbers + [-1] * (FIELDS * _MOST_TENSORS - len(numbers)) + [settings]
+
+
+def settings_of(spec: Spec, inputs: Inputs) -> int:
+    """A number for the mode, the estimator, the kernels, and which kind of sigma each has."""
+    text, number = f"{spec.mode} {spec.unbiased}", 0
+    for kernel, sigma in zip((spec.kernel_x, spec.kernel_y), inputs[2:], strict=True):
+        learns = isinstance(sigma, Tensor) and sigma.requires_grad and torch.is_grad_enabled()
+        # Users' functions of one name are numbered, perhaps in another order in another process.
+        function = kernel.function.rstrip("0123456789")
+        text += f" {kernel.metric} {function} {kernel.parameters} {sigma is None} {learns}"
+    for letter in text:  # The compiler can trace this, unlike a library's checksum.
+        number = (257 * number + ord(letter)) % (2**31 - 1)
+    return number
 
 
 def compare_tensors(like: Tensor, description: Sequence[int], equal: bool, name: str) -> Tensor:
@@ -36,7 +51,7 @@ def compare_tensors(like: Tensor, description: Sequence[int], equal: bool, name:
     found: list[list[int]] = table.tolist()
 
     def compared(numbers: list[int]) -> list[int]:
-        return [number for at, number in enumerate(numbers) if equal or at % FIELDS]
+        return [number for at, number in enumerate(numbers[:-1]) if equal or at % FIELDS]
 
     for rank, numbers in enumerate(found):
         if compared(numbers) != compared(found[0]):
@@ -45,6 +60,8 @@ def compare_tensors(like: Tensor, description: Sequence[int], equal: bool, name:
                 f"the processes' tensors must {rule}, but process 0 has {_in_words(found[0])} "
                 f"and process {rank} has {_in_words(numbers)}"
             )
+    if any(numbers[-1] != found[0][-1] for numbers in found):
+        raise ValueError(f"the processes must {_SAME_CALL}")
     return table
 
 
@@ -55,17 +72,17 @@ def check_promise(like: Tensor, description: Sequence[int], name: str) -> None:
     else:
         # Filling a tensor does not wait for the device, as copying a list to it would.
         mark = like.new_full((len(description),), fingerprint(*description), dtype=torch.int64)
-        _require_same(mark, name, "the processes' tensors must be alike, as equal_shares=True")
+        _require_same(mark, name, f"the processes must have equal shares, and {_SAME_CALL}")
 
 
-def check_kernels(sigmas: Tensor, settings: str, name: str) -> None:
+def check_kernels(sigmas: Tensor, settings: int, name: str) -> None:
     """`sigmas` has all the bandwidths in float64, and `settings` the rest."""
     mark = sigmas.view(torch.int64).sum(0, keepdim=True) + fingerprint(settings, len(sigmas))
     _require_same(
         mark,
         name,
-        "processes that share the work on a global batch must have the same kernels, sigma and "
-        "estimator. For a sigma from the data, use the median rule, or gather_rows first",
+        f"processes that share the work on a global batch must {_SAME_CALL}. For a sigma from the "
+        "data, use the median rule, or gather_rows first",
     )
 
 
@@ -84,7 +101,7 @@ def _require_same(mark: Tensor, name: str, message: str) -> None:
 
 def _in_words(description: Sequence[int]) -> str:
     words = []
-    for start in range(0, len(description), FIELDS):
+    for start in range(0, FIELDS * _MOST_TENSORS, FIELDS):
         rows, kind, needs_grad, dims, first, second = description[start : start + FIELDS]
         if 0 <= kind < len(_TYPES):
             sizes = [first, rows, second] if dims == 3 else [rows, first, second][:dims]

@@ -60,8 +60,8 @@ def add_up(real: bool, x: Tensor, name: str) -> Tensor:
     return group.add_up(x, name) if real else base.allocate(x, x.shape, x.dtype)
 
 
-@collective("replicated(Tensor sigmas, str settings, str group) -> Tensor")
-def replicated(real: bool, sigmas: Tensor, settings: str, name: str) -> Tensor:
+@collective("replicated(Tensor sigmas, int settings, str group) -> Tensor")
+def replicated(real: bool, sigmas: Tensor, settings: int, name: str) -> Tensor:
     """Checks that all have the same bandwidths, and returns them. Their gradient is the mean over
     the processes, which is what each would have found by doing all the work."""
     if real:

@@ -10,7 +10,8 @@ from torch import Tensor, is_grad_enabled
 
 from hsic_kernels.backends.base import BLOCK_STEP
 from hsic_kernels.core.bandwidth import MOST_ROWS
-from hsic_kernels.core.spec import GIVEN, LINEAR, Inputs, Spec, batch_shape
+from hsic_kernels.core.labels import KEY_BYTES
+from hsic_kernels.core.spec import DELTA, GIVEN, LINEAR, Inputs, Spec, batch_shape
 
 # whole: every process does all the work.
 # members: each takes some members of a batch.
@@ -59,7 +60,7 @@ def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) ->
     tiles, medians = [], []
     for t, kernel, sigma in zip((x, y), (spec.kernel_x, spec.kernel_y), sigmas, strict=True):
         members, _, d = batch_shape(t)
-        d = 0 if kernel == GIVEN else d
+        d = 0 if kernel == GIVEN else KEY_BYTES if kernel == DELTA else d
         tiles.append(members * n * n * (d + _PADDING + d * _needs_grad(t)))
         by_median = kernel.metric == "distance" and sigma is None
         medians.append(by_median * members * min(n, MOST_ROWS) ** 2 * (d + _PADDING) * 0.6)

@@ -18,9 +18,10 @@ from torch import Tensor
 
 from hsic_kernels.backends import base
 from hsic_kernels.backends.torch.tiles import add_row_sums, copies
-from hsic_kernels.core import accuracy
+from hsic_kernels.core import accuracy, labels
 from hsic_kernels.core.estimators import LITTLE_LEFT, NOTHING_LEFT, Estimator, Sums, alignment
 from hsic_kernels.core.spec import (
+    DELTA,
     NO_GRADIENTS,
     Inputs,
     Needs,
@@ -227,7 +228,14 @@ def _member(x: Any, output: int) -> Any:
 
 
 def _in_float64(spec: Spec, inputs: Inputs) -> Inputs:
-    return inputs._replace(x=inputs.x.double(), y=inputs.y.double())
+    """Under Delta, integers go by their bytes: float64 would make large ones equal."""
+    x, y = (
+        labels.as_bytes(t, torch.float64)
+        if k == DELTA and not t.is_floating_point()
+        else t.double()
+        for t, k in zip(inputs[:2], (spec.kernel_x, spec.kernel_y), strict=True)
+    )
+    return inputs._replace(x=x, y=y)
 
 
 def _rounded(share: Tensor, dtype: torch.dtype, peers: Peers) -> Tensor:

@@ -10,35 +10,38 @@ from torch import Tensor
 from hsic_kernels import backends
 from hsic_kernels.backends import trust
 from hsic_kernels.core import checks
-from hsic_kernels.core.arrays import Data
-from hsic_kernels.core.spec import Inputs, Spec, batch_shape, output_count, result_type
+from hsic_kernels.core.spec import PRECOMPUTED, Inputs, Spec, batch_shape, output_count, result_type
 from hsic_kernels.engine import autograd
 from hsic_kernels.engine.intercepted import as_tensor_sigma
-from hsic_kernels.sharing import collectives, costs, covariances, tiles
+from hsic_kernels.sharing import agreement, collectives, costs, covariances, tiles
 from hsic_kernels.sharing.group import Group, Peers
 from hsic_kernels.sharing.rows import Rows
 
 
-def rows_of(x: Data, y: Data, peers: Peers, equal_shares: bool, paired: bool = True) -> Rows:
+def rows_of(spec: Spec, inputs: Inputs, peers: Peers, equal_shares: bool, paired: bool) -> Rows:
+    x, y = inputs[:2]
     x, y = checks.as_tensor("x", x, y), checks.as_tensor("y", y, x)
     checks.check_devices(("x", "y"), x, y)
-    return Rows({"x": x, "y": y}, peers, equal_shares, paired)
+    settings = 2 * agreement.settings_of(spec, inputs) + paired
+    return Rows({"x": x, "y": y}, peers, equal_shares, paired, settings)
 
 
 def of_rows(spec: Spec, inputs: Inputs, group: Group, equal_shares: bool) -> Tensor:
     """HSIC or CKA of the global batch, from inputs that have this process's rows."""
+    if PRECOMPUTED in (spec.kernel_x, spec.kernel_y):
+        raise ValueError("a global batch joins rows, so it cannot take Precomputed()")
     if (peers := Peers.of(group)) is None:
         return autograd.evaluate(spec, inputs)
-    rows = rows_of(inputs.x, inputs.y, peers, equal_shares)
+    rows = rows_of(spec, inputs, peers, equal_shares, paired=True)
     own, shares = inputs._replace(x=rows.own[0], y=rows.own[1]), rows.shares[0]
-    if sum(shares) >= 4 and costs.choose(spec, own, peers.size, shares) == "covariances":
+    if sum(shares) >= 2 and costs.choose(spec, own, peers.size, shares) == "covariances":
         return covariances.evaluate(spec, rows)
     x, y = rows.join()
-    return of_joined(spec, inputs._replace(x=x, y=y), peers)
+    return of_joined(spec, inputs._replace(x=x, y=y), peers, compared=True)
 
 
-def of_joined(spec: Spec, inputs: Inputs, peers: Peers) -> Tensor:
-    """The same from inputs that are alike in all processes."""
+def of_joined(spec: Spec, inputs: Inputs, peers: Peers, compared: bool = False) -> Tensor:
+    """The same from inputs that are alike in all processes. `rows_of` has `compared` the specs."""
     route = costs.choose(spec, inputs, peers.size)
     if route == "tiles" and not torch.compiler.is_compiling():
         # A CUDA graph cannot ask the host whether float32 was enough.
@@ -47,7 +50,8 @@ def of_joined(spec: Spec, inputs: Inputs, peers: Peers) -> Tensor:
         return autograd.evaluate(spec, inputs)
     checks.check_call(spec, inputs)
     backends.check_name(spec.backend)
-    inputs = _with_replicated_sigmas(spec, inputs, peers)
+    if not (compared and inputs.sigma_x is None and inputs.sigma_y is None):
+        inputs = _with_replicated_sigmas(spec, inputs, peers)
     if route == "members":
         return _by_members(spec, inputs, peers)
     if route == "classes":
@@ -60,9 +64,7 @@ def _with_replicated_sigmas(spec: Spec, inputs: Inputs, peers: Peers) -> Inputs:
     sigmas = [as_tensor_sigma(sigma, x.device) for sigma in given]
     present = [sigma for sigma in sigmas if sigma is not None]
     together = torch.cat(present) if present else x.new_zeros(0, dtype=torch.float64)
-    kinds = [None if sigma is None else sigma.requires_grad for sigma in sigmas]
-    settings = f"{spec.flatten()[:-1]} {kinds}"  # Their back ends may differ.
-    together = collectives.replicated(together, settings, peers.name)
+    together = collectives.replicated(together, agreement.settings_of(spec, inputs), peers.name)
     start = 0
     for side, sigma in enumerate(sigmas):
         if sigma is not None:

@@ -12,14 +12,19 @@ class Rows:
 
     `named` has them under the names that errors call them by. If they are `paired`, they must have
     the same number of rows in each process. With `equal_shares`, nothing is asked of the others
-    yet, and the first gather checks that promise.
+    yet, and the first gather checks that promise. All must have the same `settings` too.
     """
 
     def __init__(
-        self, named: dict[str, Tensor], peers: Peers, equal_shares: bool, paired: bool = True
+        self,
+        named: dict[str, Tensor],
+        peers: Peers,
+        equal_shares: bool,
+        paired: bool = True,
+        settings: int = 0,
     ) -> None:
         self.own, self.peers = list(named.values()), peers
-        description = agreement.describe(self.own)
+        description = agreement.describe(self.own, settings)
         self._promise = description if equal_shares else None
         if equal_shares:
             table = [description] * peers.size

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hsic_kernels.backends import base
 from hsic_kernels.backends.workspace import Layout, Region, Summary
+from hsic_kernels.core.bandwidth import MOST_ROWS, sample_indices
 from hsic_kernels.core.spec import Inputs, Needs, Spec, TileRange
 from hsic_kernels.engine.intercepted import REVISION
 from hsic_kernels.engine.plan import Plan, plan_for
@@ -35,8 +37,9 @@ class _Search(NamedTuple):
     members: slice
     places: slice  # Among all divided medians.
     plan: Plan
-    inputs: Inputs
+    inputs: Inputs  # Of more rows than the rule looks at, it has room for the sample.
     workspace: Region
+    chosen: Region  # The rows of that sample, or none.
 
 
 class Share:
@@ -61,11 +64,15 @@ class Share:
             places = slice(max(own.start, first), min(own.stop, first + self._counts[side]))
             if places.start < places.stop:
                 members = slice(places.start - first, places.stop - first)
-                some = Inputs(self._inputs[side][members], None, None, None)
+                x = self._inputs[side][members]
+                count, n, d = x.shape
+                chosen = layout.take(torch.int64, count * (n > MOST_ROWS), MOST_ROWS)
+                x = base.allocate(x, (count, MOST_ROWS, d), x.dtype) if chosen.nbytes else x
+                some = Inputs(x, None, None, None)
                 rule = Spec("median", kernel, kernel, False, spec.backend)
                 plan = plan_for(rule, some, (needs[side], False, False, False))
                 region = layout.take(torch.uint8, plan.program.workspace_bytes)
-                self._searches.append(_Search(side, members, places, plan, some, region))
+                self._searches.append(_Search(side, members, places, plan, some, region, chosen))
         self.workspace_bytes = layout.nbytes
 
     @property
@@ -79,7 +86,12 @@ class Share:
     def find_medians(self, workspace: Tensor, sigmas: Tensor) -> None:
         """Writes its own among all divided `sigmas`."""
         for search in self._searches:
-            found = search.plan.forward(search.inputs, search.workspace.view(workspace))
+            if search.chosen.nbytes:
+                x = self._inputs[search.side][search.members]
+                search.chosen.view(workspace).copy_(sample_indices(x))
+            found = search.plan.forward(
+                self._rows(search, workspace), search.workspace.view(workspace)
+            )
             sigmas[search.places] = found
 
     def sum_range(self, workspace: Tensor, sigmas: Tensor) -> Tensor:
@@ -117,11 +129,25 @@ class Share:
             shares[2 + side] = None
         if sides:
             by_sigmas = group.add_up(by_sigmas, self._peers.name)
-        for side, members, places, plan, inputs, region in self._searches:
-            if side in sides:
-                through = plan.backward(inputs, region.view(workspace), by_sigmas[places])
-                shares[side][members] += through[0]
+        for search in (search for search in self._searches if search.side in sides):
+            through = search.plan.backward(
+                self._rows(search, workspace),
+                search.workspace.view(workspace),
+                by_sigmas[search.places],
+            )[0]
+            assert through is not None
+            total = shares[search.side][search.members]
+            if not search.chosen.nbytes:
+                total += through
+            for member, rows in enumerate(search.chosen.view(workspace)):
+                total[member].index_add_(0, rows, through[member].to(total.dtype))
         return shares
+
+    def _rows(self, search: _Search, workspace: Tensor) -> Inputs:
+        x = self._inputs[search.side][search.members]
+        for member, rows in enumerate(search.chosen.view(workspace)):
+            torch.index_select(x[member].detach(), 0, rows, out=search.inputs.x[member])
+        return search.inputs
 
     def _with(self, sigmas: Tensor) -> Inputs:
         x, y, *given = self._inputs

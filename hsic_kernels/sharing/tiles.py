@@ -16,7 +16,7 @@ from hsic_kernels.sharing.collectives import collective
 from hsic_kernels.sharing.group import Peers
 
 _CALL = f"str group, {INPUTS_SCHEMA}, {SPEC_SCHEMA}"
-_HEADS = 4096  # Bytes for what the workspaces of a Share have beyond that of the whole call.
+_EXTRA = 1 << 17  # Bytes for what a Share keeps and the whole call does not, as a sample's rows.
 
 
 def evaluate(spec: Spec, inputs: Inputs, peers: Peers) -> Tensor:
@@ -93,7 +93,7 @@ def _by_ranges(revision: str, eager: bool, *call: Any) -> Tensor:
     spec, inputs, peers = _parse(call)
     needs = needs_of(inputs)
     # Only what records the call has to know the workspace's size beforehand.
-    capacity = None if eager else intercepted.capacity_for(spec, inputs, needs) + _HEADS
+    capacity = None if eager else intercepted.capacity_for(spec, inputs, needs) + _EXTRA
     # The node sees only whether a tensor needs a gradient, and not whether gradients are on.
     inputs = inputs if any(needs) else Inputs(*(t if t is None else t.detach() for t in inputs))
     return cast(Tensor, _Node.apply(capacity, peers.name, spec, *inputs))
