@@ -308,7 +308,7 @@ def under_pytorch(group, compiler):
             found["inference"] = loss(x, y).clone()
 
     # Free exchanges make sharing pay at any size, with no stand-in for the compiler to trace.
-    with mock.patch.object(costs, "CPU", costs.Prices(0, 0)):
+    with mock.patch.object(costs, "CPU", costs.CPU._replace(exchange=0, byte=0)):
         for name in "hsic", "chunks":
             model = Model(name, process_group=group, equal_shares=True)
             getattr(model.criterion, "synchronize", lambda: None)()

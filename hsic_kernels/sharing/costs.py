@@ -24,16 +24,17 @@ Route = Literal["whole", "members", "classes", "tiles", "covariances"]
 class Prices(NamedTuple):
     exchange: float  # A small collective between two processes, with the calls around it.
     byte: float  # Sending one.
+    covariance: float  # One row's part of one entry of a covariance, in the whole call.
+    own_covariance: float  # The same on that route.
 
 
 # Those of the CPU are fitted to benchmarks/global_batch.py. A GPU's are estimates: 100 µs and
 # 50 GB/s, beside 5e13 multiply-adds a second.
-CPU, GPU = Prices(6e7, 60), Prices(5e9, 1000)
+CPU, GPU = Prices(1e8, 150, 3, 13), Prices(5e9, 1000, 5, 5)
 # What each route adds to the whole call, in small collectives.
-_EXCHANGES = {"members": 4, "classes": 4, "tiles": 8, "covariances": 6}
+_EXCHANGES = {"members": 3, "classes": 4, "tiles": 7, "covariances": 1}
 _PADDING = 32  # What a pair costs besides its products, as a number of columns.
 _UNEVEN = 1.1  # The largest range of tiles, over the mean one.
-_FLOAT64 = 2  # The cost of a multiply-add in that type.
 
 
 def choose(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None = None) -> Route:
@@ -75,16 +76,16 @@ def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) ->
         searching = sum(medians) * (1 if is_mean else _part(searches, size))
         costs["tiles"] = part * sum(tiles) + searching + prices.byte * 64 * n * outputs
 
-    if spec.kernel_x == spec.kernel_y == LINEAR and not (is_cka and spec.unbiased):
+    if spec.kernel_x == spec.kernel_y == LINEAR:
         pairs = members_x * members_y if is_mean else outputs
         entries = pairs * width_x * width_y
         entries += is_cka * (members_x * width_x**2 + members_y * width_y**2)
-        products = 3 * _FLOAT64 * entries
-        if n * products < sum(sides):
-            sides = [n * products * side / sum(sides) for side in sides]
+        if (whole := prices.covariance * n * entries) < sum(sides):
+            sides = [whole * side / sum(sides) for side in sides]
         if shares and not is_mean and not spec.unbiased:
-            saved = _gathered_bytes(x, n) + _gathered_bytes(y, n)
-            costs["covariances"] = 2 * max(shares) * products + prices.byte * (32 * entries - saved)
+            sent = 32 * entries - _gathered_bytes(x, n) - _gathered_bytes(y, n)
+            products = prices.own_covariance * max(shares) * entries
+            costs["covariances"] = products + prices.byte * sent * (1 - 1 / size)
 
     if outputs > 1:
         part = _part(outputs, size)
