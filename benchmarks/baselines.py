@@ -32,13 +32,18 @@ def _median(distances: Tensor) -> Tensor:
     return pairs.median(1).values[:, None, None]
 
 
-def _gram(x: Tensor, kernel: Kernel) -> Tensor:
+def median_bandwidth(x: Tensor) -> Tensor:
+    return _median(_distances(x)).sqrt()
+
+
+def gram(x: Tensor, kernel: Kernel) -> Tensor:
+    """Of (members, n, d)."""
     if isinstance(kernel, Linear):
         return x @ x.mT
     if isinstance(kernel, Precomputed):
         return x
     if isinstance(kernel, Delta):
-        return (x[:, :, None] == x[:, None, :]).float()
+        return (x.flatten(1)[:, :, None] == x.flatten(1)[:, None, :]).float()  # Of one column.
     if isinstance(kernel, Distance):
         return -_distances(x).clamp(min=1e-12).sqrt()
     if isinstance(kernel, Matern):
@@ -47,6 +52,10 @@ def _gram(x: Tensor, kernel: Kernel) -> Tensor:
     if len(kernel.scales) > 1:
         exponents = _distances(x, -0.5 / kernel.sigma**2)
         return sum((exponents / scale**2).exp() for scale in kernel.scales) / len(kernel.scales)
+    if not isinstance(kernel, (Gaussian, IMQ)):
+        return kernel.value(_distances(x, kernel.sigma**-2))
+    if isinstance(kernel.sigma, Tensor):
+        return (_distances(x) * (-0.5 / kernel.sigma**2)).exp()
     if kernel.sigma is None:
         distances = _distances(x)
         sample = distances if x.shape[1] <= bandwidth.MOST_ROWS else _distances(bandwidth.sample(x))
@@ -58,16 +67,16 @@ def _gram(x: Tensor, kernel: Kernel) -> Tensor:
     return _distances(x, -0.5 / kernel.sigma**2).exp()
 
 
-def _centred(matrix: Tensor) -> Tensor:
-    rows = matrix.mean(0)
-    return matrix - (rows[:, None] + (rows - rows.mean()))
+def centred(matrix: Tensor) -> Tensor:
+    rows = matrix.mean(-2, keepdim=True)
+    return matrix - (rows.mT + (rows - rows.mean(-1, keepdim=True)))
 
 
 def paper(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
     """The paper has the Gaussian kernel with a given sigma. The others get the same cubic trace."""
     if isinstance(kernel, Gaussian) and kernel.sigma is not None:
         return condi.reporting.paper.conditional_hsic(q, bank, kernel.sigma)
-    return condi.reporting.paper.mean_trace(q, bank, partial(_gram, kernel=kernel))
+    return condi.reporting.paper.mean_trace(q, bank, partial(gram, kernel=kernel))
 
 
 def expert(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
@@ -76,29 +85,40 @@ def expert(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
     classes, n, d = bank.shape
     if isinstance(kernel, Linear) and 2 * classes * d < (classes + 3) * n:
         return ((q - q.mean(0)).T @ bank).square().sum() / (classes * (n - 1) ** 2)
-    centred = _centred(_gram(bank, kernel).mean(0))
-    return (_gram(q[None], kernel)[0] * centred).sum() / (n - 1) ** 2
+    other = centred(gram(bank, kernel).mean(0))
+    return (gram(q[None], kernel)[0] * other).sum() / (n - 1) ** 2
 
 
-def hsic(x: Tensor, y: Tensor, kernel: Kernel, kernel_y: Kernel) -> Tensor:
-    centred = _centred(_gram(y[None], kernel_y)[0].to(x.dtype))
-    return (_gram(x[None], kernel)[0] * centred).sum() / (len(x) - 1) ** 2
+def hsic(
+    x: Tensor, y: Tensor, kernel: Kernel, kernel_y: Kernel | None = None, unbiased: bool = False
+) -> Tensor:
+    """Of two inputs, or of two batches."""
+    if x.dim() == 2:
+        return hsic(x[None], y[None], kernel, kernel_y, unbiased)[0]
+    n, k, m = x.shape[1], gram(x, kernel), gram(y, kernel_y or kernel).to(x.dtype)
+    if not unbiased:
+        return (k * centred(m)).sum((1, 2)) / (n - 1) ** 2
+    hollow = 1 - torch.eye(n, dtype=x.dtype, device=x.device)
+    m = m * hollow
+    rows = m.sum(1, keepdim=True) / (n - 2)
+    m = (m - (rows.mT + (rows - rows.sum(2, keepdim=True) / (n - 1)))) * hollow
+    return (k * m).sum((1, 2)) / (n * (n - 3))
 
 
 def mmd(x: Tensor, y: Tensor, kernel: Gaussian) -> Tensor:
     """Biased. With a given sigma it takes three blocks of the pooled matrix, and not all four."""
     if kernel.sigma is None:
         weights = torch.cat([x.new_full((len(x),), 1 / len(x)), y.new_full((len(y),), -1 / len(y))])
-        return weights @ _gram(torch.cat([x, y])[None], kernel)[0] @ weights
+        return weights @ gram(torch.cat([x, y])[None], kernel)[0] @ weights
     factor = -0.5 / kernel.sigma**2
     a, b = (factor * z.square().sum(1) for z in (x, y))
     between = torch.addmm(a[:, None] + b, x, y.T, alpha=-2 * factor).exp().mean()
-    return _gram(x[None], kernel).mean() + _gram(y[None], kernel).mean() - 2 * between
+    return gram(x[None], kernel).mean() + gram(y[None], kernel).mean() - 2 * between
 
 
 def cka(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
     """Of q and a bank's one class."""
-    k, m = (_centred(_gram(x, kernel)[0]).flatten() for x in (q[None], bank))
+    k, m = (centred(gram(x, kernel)[0]).flatten() for x in (q[None], bank))
     return k @ m / (k.norm() * m.norm())
 
 
