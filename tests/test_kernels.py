@@ -260,6 +260,31 @@ def test_an_own_kernel_runs_by_default(case):
     assert_matches_reference("hsic", (x, y), "auto", kernel=RationalQuadratic(alpha=0.5))
 
 
+@pytest.mark.parametrize("floor", [0, 1e-30])
+def test_an_own_kernel_that_is_steep(floor):
+    class Laplacian(Radial):
+        def value(self, s):
+            return torch.exp(-s.clamp(min=floor).sqrt())
+
+    x, y, sigma = hard_inputs.pair(hard_inputs.duplicates, 40, 4)
+    x = x.double() + 1e-7 * randn(40, 4, seed=3) * (torch.arange(40) % 2)[:, None]
+    got, expected = (
+        value_and_gradients(lambda x, f=f, kernel=kernel: f(x, y, kernel), [x])
+        for f, kernel in ((hsic, Laplacian(sigma)), (reference.hsic, Matern(sigma, 0.5)))
+    )
+    assert_close(got[0], expected[0], 1e-10)
+    assert_close(got[1][0], expected[1][0], 1e-7)
+
+
+@pytest.mark.parametrize("kernel", [Matern(2.0, scales=(1, 7)), RationalQuadratic(2.0, 7.0)])
+def test_nested_transforms(kernel):
+    def curvature(function):
+        slope = torch.func.grad(lambda x: function(x, randn(7, 2, seed=1), kernel))
+        return torch.func.grad(lambda x: slope(x).square().sum())(randn(7, 3).double())
+
+    assert_close(curvature(hsic), curvature(reference.hsic), 1e-9)
+
+
 def test_a_subclass_inherits_nothing_of_another_function():
     class Cauchy(Gaussian):
         def value(self, s):

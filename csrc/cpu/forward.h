@@ -30,9 +30,12 @@ struct TileSums {
   Totals totals;
 };
 
-template <bool Squares, class T>
+template <bool Squares, class T, Index Width = kTile>
 void sum_tile(const Tile& tile, const T* k, const T* l, TileSums& sums) {
-  constexpr int kVecs = kTile / kWideLanes;
+  if constexpr (Width > 16) {
+    if (2 * tile.cols.size <= Width) return sum_tile<Squares, T, Width / 2>(tile, k, l, sums);
+  }
+  constexpr int kVecs = Width / kWideLanes;
   Wide k_cols[kVecs] = {}, l_cols[kVecs] = {}, kk{}, kl{}, ll{}, squares{};
   for (Index i = 0; i < tile.rows.size; ++i) {
     Wide k_row{}, l_row{};

@@ -27,9 +27,10 @@ inline void stop_if_interrupted() {
 struct ThreadPool {
   int threads = 1;
 
-  // Waking threads takes microseconds, so one thread does a job that is not much longer.
+  // Waking threads takes microseconds, so one thread does a job that is not much longer. However
+  // small a member is, it costs as much to set up as 800 entries.
   static ThreadPool for_job(int threads, Index members, Index n, Index d) {
-    return {double(members) * n * n * (d + 64) < 2e6 ? 1 : threads};
+    return {members * (double(n) * n + 800) * (d + 64) < 2e6 ? 1 : threads};
   }
 
   template <class F>

@@ -167,8 +167,14 @@ void mirror(const Tile& tile, T* entries) {
 template <class T>
 void clear_margin(const Tile& tile, T* entries) {
   if (tile.cols.size == kTile) return;
-  for (Index i = 0; i < tile.rows.size; ++i)
-    std::fill(entries + i * kTile + tile.cols.size, entries + (i + 1) * kTile, T(0));
+  const Index kept = tile.cols.size % kLanes<T>, edge = tile.cols.size - kept;
+  for (Index i = 0; i < tile.rows.size; ++i) {
+    T* const row = entries + i * kTile;
+    store(row + edge, load_some(row + edge, kept));
+    HSIC_UNROLL
+    for (Index j = kLanes<T>; j < kTile; j += kLanes<T>)
+      if (j > edge) store(row + j, Vec<T>{});
+  }
 }
 
 template <class T>

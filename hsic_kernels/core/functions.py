@@ -45,6 +45,9 @@ def _split(kernel: KernelSpec) -> tuple[tuple[float, ...], tuple[float, ...]]:
     return kernel.parameters[:count], tuple(1 / scale / scale for scale in scales)
 
 
+_STEEP = 100.0
+
+
 class Function:
     """In PyTorch's operators: the mean over a kernel's scales."""
 
@@ -52,9 +55,20 @@ class Function:
         kind, (constants, self._factors) = FUNCTIONS[kernel.function], _split(kernel)
         self._radial = object.__new__(kind)
         vars(self._radial).update(zip(kind.constants, constants, strict=True))
-        # Any other may be steep at 0, as a function of the distance itself is.
-        self.is_steep = kind not in (Gaussian, IMQ, Step)
-        self.largest_factor = self._factors[-1]
+        self.may_take_root = kind not in (Gaussian, IMQ, Step)
+        steepest = self._steepest_slope() if self.may_take_root else 1.0
+        self.is_steep = not steepest < _STEEP
+        # How many times as much an error in s matters as it does to the plain Gaussian.
+        self.sensitivity = self._factors[-1] * (1.0 if self.is_steep else max(steepest, 1.0))
+        if self.may_take_root:
+            self.slope_at_zero = float(
+                self.slope(torch.zeros(1, dtype=torch.float64, device="cpu"))
+            )
+
+    def _steepest_slope(self) -> float:
+        """A function of the distance itself has none at 0, or with a guard there a huge one."""
+        s = torch.logspace(-320, 0, 641, dtype=torch.float64, device="cpu")
+        return float(self._radial.slope(torch.cat([s[:1] * 0, s])).abs().max())
 
     def value(self, s: Tensor) -> Tensor:
         return self._mean(self._radial.value, s, 0)
@@ -68,6 +82,7 @@ class Function:
         return slope.masked_fill((s == 0) & ~slope.isfinite(), 0) if self.is_steep else slope
 
     def _mean(self, method: Callable[[Tensor], Tensor], s: Tensor, power: int) -> Tensor:
+        s = s.clamp(min=0) if self.may_take_root else s  # Rounding may have left it below.
         if self._factors == (1,):
             return method(s)
         total = torch.zeros_like(s)

@@ -65,11 +65,11 @@ def _matrices(x: Tensor, kernel: KernelSpec, sigma: Tensor | None, centred: bool
 
 
 def _values(radial: Function, s: Tensor, near_one: Tensor | bool) -> Tensor:
-    """Autograd would meet the root of 0 at equal rows, so there a steep function is its tangent."""
-    if not radial.is_steep:
+    """Autograd would meet the root of 0 at equal rows, so there the function is its tangent."""
+    if not radial.may_take_root:
         return less_one_or_not(radial, s, near_one)
     zero = s.new_zeros(1, 1, 1)
-    tangent = less_one_or_not(radial, zero, near_one) - radial.slope(zero) / 2 * s
+    tangent = less_one_or_not(radial, zero, near_one) - radial.slope_at_zero / 2 * s
     return torch.where(s == 0, tangent, less_one_or_not(radial, s.masked_fill(s == 0, 1), near_one))
 
 

@@ -193,7 +193,7 @@ class Tiles:
             reach = float((self.rows.norms * inverse).max())
         else:
             reach = float(self.rows.norms.max()) * inverse
-        reach *= self.radial.largest_factor if self.radial else 1
+        reach *= self.radial.sensitivity if self.radial else 1
         slices = self.rows.slices_for(reach / self.options.room)
         if slices > 1 and self._from_first:  # The first row may be a wild one.
             self.rows, self._from_first = Rows(self.rows.x), False
