@@ -19,7 +19,9 @@ from hsic_kernels.kernels import (
 from hsic_kernels.modules import HSICLoss, KernelModule
 from hsic_kernels.similarity.pairwise import pairwise_cka
 from hsic_kernels.similarity.streaming import StreamingCKA
+from hsic_kernels.stats.causal import register_with_causal_learn
 from hsic_kernels.stats.independence import independence_test
+from hsic_kernels.stats.screening import hsic_scores
 
 __version__ = "0.4.0"
 
@@ -44,9 +46,11 @@ __all__ = [
     "gather_rows",
     "gram",
     "hsic",
+    "hsic_scores",
     "independence_test",
     "median_bandwidth",
     "mmd",
     "pairwise_cka",
     "reference",
+    "register_with_causal_learn",
 ]

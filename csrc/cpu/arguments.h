@@ -50,7 +50,7 @@ struct Pass {
 
 // Whole rows of an n x n matrix, from row `top` on.
 struct Strip {
-  const double* rows;
+  const void* rows;
   Index top, height;
 };
 

@@ -255,9 +255,12 @@ PyObject* permuted_products(PyObject*, PyObject* arguments) {
   const std::int32_t* permutations;
   int threads;
   double* totals;
-  if (!PyArg_ParseTuple(arguments, "O&O&LO&LiO&", to_strip, &k, to_strip, &l, &n, to_pointer,
-                        &permutations, &count, &threads, to_pointer, &totals))
+  const float* means = nullptr;  // Only for a grid of bandwidths.
+  if (!PyArg_ParseTuple(arguments, "O&O&LO&LiO&|O&", to_strip, &k, to_strip, &l, &n, to_pointer,
+                        &permutations, &count, &threads, to_pointer, &totals, to_pointer, &means))
     return nullptr;
+  if (means)
+    return run([&] { add_permuted_grid(k, l, n, permutations, count, threads, totals, means); });
   return run([&] { add_permuted_products(k, l, n, permutations, count, threads, totals); });
 }
 

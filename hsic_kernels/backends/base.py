@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from hsic_kernels.backends.layers import LayerProgram
 
 BLOCK_STEP = 64
+GRID = 5  # The bandwidths that a test of independence tries for each input.
 # A tensor of `Program.workspace_bytes` bytes, or whatever `Program.new_workspace` returned.
 Workspace = Any
 # Of x, y, sigma_x and sigma_y, with None for each that the problem does not ask for.
@@ -27,6 +29,22 @@ Gradients = Sequence[Tensor | None]
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Makes every output and every scratch tensor, so that tests can poison them."""
     return like.new_empty(size=shape, dtype=dtype)  # By keyword, it is parsed a third faster.
+
+
+def _meetings(first: "Strip", second: "Strip", permutation: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of the first strip that meet a row of the second, and those rows of the second."""
+    partners = permutation[first.top :][: len(first.rows)] - second.top
+    (found,) = ((partners >= 0) & (partners < len(second.rows))).nonzero(as_tuple=True)
+    return found, partners[found]
+
+
+def narrower_kernels(values: Tensor) -> Tensor:
+    """(GRID, ...): values of a Gaussian kernel, and those at a half of its sigma, a quarter..."""
+    kernels = values.new_empty(GRID, *values.shape)
+    kernels[0] = values
+    for wider, narrower in pairwise(kernels):
+        torch.clamp(wider, min=1e-9, out=narrower).square_().square_()  # Denormals would be slow.
+    return kernels
 
 
 class Program(ABC):
@@ -73,7 +91,7 @@ class Program(ABC):
 class Strip(NamedTuple):
     """Whole rows of an n x n matrix."""
 
-    rows: Tensor  # (height, n) float64, contiguous.
+    rows: Tensor  # (height, n), contiguous.
     top: int  # The number of the first row.
 
 
@@ -138,13 +156,34 @@ class Backend(ABC):
     ) -> None:
         """For each row p of int32 `permutations`, adds to its float64 total the sum of
         K[i, j] L[p[i], p[j]] over all j <= i with i in the `first` strip and p[i] in the `second`.
+        The strips are float64 too.
         """
         lower = first.rows.tril(first.top)
         for total, permutation in zip(totals, permutations, strict=True):
-            partners = permutation[first.top :][: len(lower)] - second.top
-            (found,) = ((partners >= 0) & (partners < len(second.rows))).nonzero(as_tuple=True)
-            met = second.rows.index_select(0, partners[found]).index_select(1, permutation)
+            found, partners = _meetings(first, second, permutation)
+            met = second.rows.index_select(0, partners).index_select(1, permutation)
             total += torch.dot(lower[found].flatten(), met.flatten())
+
+    def add_permuted_grid(
+        self, first: Strip, second: Strip, means: Tensor, permutations: Tensor, totals: Tensor
+    ) -> None:
+        """The same over j < i, into (GRID, GRID) totals: for each pair of the `narrower_kernels` of
+        two float32 strips, less their `means`, (2, GRID).
+        """
+        n = permutations.shape[1]
+        columns = torch.arange(n, device=totals.device)
+        step = max((1 << (17 if totals.is_cpu else 23)) // n, 1)
+        for top in range(0, len(first.rows), step):
+            some = Strip(first.rows[top : top + step], first.top + top)
+            end = some.top + len(some.rows)
+            lower = (narrower_kernels(some.rows[:, :end]) - means[0, :, None, None]).double()
+            lower *= columns[:end] < columns[some.top : end, None]
+            for total, permutation in zip(totals, permutations, strict=True):
+                found, partners = _meetings(some, second, permutation)
+                met = second.rows.index_select(0, partners).index_select(1, permutation[:end])
+                met = (narrower_kernels(met) - means[1, :, None, None]).double()
+                meeting = lower if len(found) == len(some.rows) else lower[:, found]
+                total += meeting.flatten(1) @ met.flatten(1).T
 
     @abstractmethod
     def bank_rebuild(self, bank: Bank) -> None:

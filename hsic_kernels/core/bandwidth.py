@@ -27,12 +27,16 @@ class Sample(NamedTuple):
         )
 
 
+def spread_rows(n: int, device: torch.device | None = None) -> Tensor:
+    """One row from each of MOST_ROWS equal runs. A plain stride could be in step with the data."""
+    run = torch.arange(MOST_ROWS, device=device)
+    start, end = run * n // MOST_ROWS, (run + 1) * n // MOST_ROWS
+    return start + (run * 40503 % 65536) * (end - start) // 65536
+
+
 def sample_indices(x: Tensor) -> Tensor:
     """(members, MOST_ROWS), for (members, n, d) with more rows than that."""
-    # One row from each of MOST_ROWS equal runs. A plain stride could fall in step with the data.
-    n, run = x.shape[1], torch.arange(MOST_ROWS, device=x.device)
-    start, end = run * n // MOST_ROWS, (run + 1) * n // MOST_ROWS
-    rows = start + (run * 40503 % 65536) * (end - start) // 65536
+    rows = spread_rows(x.shape[1], x.device)
     # A sample of equal rows would make a rare label look like a constant.
     differs = (x != x[:, :1]).any(-1)
     stays = differs[:, rows].any(-1) | ~differs.any(-1)

@@ -1,111 +1,158 @@
-"""Tests of independence, on the biased HSIC in float64."""
+"""`independence_test`, and its choice of method."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hsic_kernels import backends
 from hsic_kernels.core import checks
 from hsic_kernels.core.estimators import Estimator
-from hsic_kernels.core.spec import as_batch, with_float64
-from hsic_kernels.engine.blocks import GramBlocks, fixed_sigma
+from hsic_kernels.core.spec import DELTA, with_float64
 from hsic_kernels.engine.fallback import retrying
-from hsic_kernels.kernels import Gaussian, Kernel
-from hsic_kernels.stats import null
+from hsic_kernels.kernels import Kernel
+from hsic_kernels.stats import conditional, permutation, shifts
+from hsic_kernels.stats.gamma import Gamma
+from hsic_kernels.stats.modes import plain_arithmetic
+from hsic_kernels.stats.progress import Bar
+from hsic_kernels.stats.table import Table
+from hsic_kernels.stats.variable import Variable
+
+METHODS = "auto", "permutation", "features", "gamma"
+MOST_PERMUTED_ROWS = 4096  # Beyond this, "auto" takes features.
+_MOST_ROWS_FOR_THE_STATISTIC = 16384  # Up to here, a test by features has the exact statistic.
+_FEWEST_CONDITIONAL_ROWS = 20
 
 
-class IndependenceResult(NamedTuple):
-    statistic: float  # The biased hsic(x, y).
+class _Pair(NamedTuple):
+    statistic: float
     pvalue: float
 
 
+class IndependenceResult(_Pair):
+    """The pair (`statistic`, `pvalue`), which also has the name of the `method` that ran."""
+
+    method: str
+
+    def __new__(cls, statistic: float, pvalue: float, method: str = "") -> "IndependenceResult":
+        result = super().__new__(cls, statistic, pvalue)
+        result.method = method
+        return result
+
+    def _replace(self, /, **changes: Any) -> "IndependenceResult":
+        return IndependenceResult(**{**self._asdict(), "method": self.method, **changes})
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, method={self.method!r})"
+
+
 @retrying
-@torch.no_grad()
+@plain_arithmetic
 def independence_test(
     x: Any,
     y: Any,
-    kernel: Kernel = Gaussian(),
+    kernel: Kernel | None = None,
     kernel_y: Kernel | None = None,
     *,
-    method: str = "permutation",
+    given: Any = None,
+    method: str = "auto",
     permutations: int = 999,
     seed: int | None = None,
+    progress: bool = True,
     backend: str = "auto",
 ) -> IndependenceResult:
-    """Tests whether the rows of x are independent of the rows of y.
+    """Tests whether the rows of x are independent of the rows of y, or are so `given` others.
 
     Args:
-        x: A tensor or anything array-like, of shape (n,) or (n, d), with no missing value.
+        x: (n,) or (n, d): an array, a tensor, a sparse matrix, a data frame or a list, with no
+            missing value. Strings and a data frame's categorical columns are categories.
         y: The same, with the same n.
-        kernel: The kernel for x, and for y unless `kernel_y` is given.
+        kernel: The kernel for x, and for y unless `kernel_y` is given. It is used on the data as it
+            is. With None, the columns' units do not matter, and several bandwidths are tried.
         kernel_y: The kernel for y.
-        method: "permutation", whose level is exact, or "gamma", a quick approximation.
+        given: What to condition on, in the same forms as x. Its units never matter.
+        method: "permutation" has an exact level, and takes time n². "features" has an exact level
+            too, and is linear in n. "auto" permutes up to 4,096 rows. "gamma" is a quick
+            approximation with one bandwidth, which gives way to "auto" where it would not hold.
         permutations: The p-value is (1 + those that reach the statistic) / (1 + permutations).
-        seed: Fixes the permutations, on any device. No global generator is used or changed.
+        seed: Fixes every random choice, on any device. No global generator is used or changed.
+        progress: Whether a long run shows a bar, if standard error is a terminal.
         backend: "auto", "cpp", "triton", "cuda" or "torch".
 
     Returns:
-        A named tuple of the `statistic`, which is the biased hsic(x, y), and the `pvalue`.
+        A named tuple of the `statistic`, which is the biased HSIC, and the `pvalue`. Its attribute
+        `method` is the one that ran: "permutation", "features", "gamma" or "conditional".
 
     Example:
-        >>> x = np.linspace(-1, 1, 100)
-        >>> independence_test(x, x**2, seed=0).pvalue
+        >>> z = np.linspace(-1, 1, 200)
+        >>> x, y = z**2 + np.random.default_rng(0).normal(0, 0.1, (2, 200))
+        >>> independence_test(x, y, seed=0).pvalue
         0.001
+        >>> independence_test(x, y, given=z, seed=0).pvalue > 0.05
+        True
     """
-    if method not in ("permutation", "gamma"):
-        raise ValueError(f"method must be 'permutation' or 'gamma', got {method!r}")
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, got {method!r}")
     checks.check_count("permutations", permutations, 1)
     if seed is not None:
         checks.check_count("seed", seed, 0)
-    x, y = (with_float64(t) if isinstance(t, Tensor) else t for t in (x, y))
-    device = next((t.device for t in (x, y) if isinstance(t, Tensor)), None)
-    xs, ys = _samples("x", x, device), _samples("y", y, device)
-    checks.check_pair(("x", "y"), xs, ys, unbiased=False)
-    if method == "gamma":
-        checks.check_rows("x", xs, 4, "the gamma test")
-    kernel_y = kernel if kernel_y is None else kernel_y
-    first, second = [
-        GramBlocks(data, checks.kernel_spec(name, own), fixed_sigma(name, own, xs.device), backend)
-        for name, own, data in (("kernel", kernel, xs), ("kernel_y", kernel_y, ys))
-    ]
-    if method == "gamma":
-        trace, pvalue = null.gamma(first, second)
+    backends.check_name(backend)
+    tensors = [with_float64(t) for t in (x, y) if isinstance(t, Tensor)]
+    if len(tensors) == 2:
+        checks.check_devices(("x", "y"), *tensors)
+    device = tensors[0].device if tensors else torch.device("cpu")
+    first = Variable(Table("x", x), kernel)
+    second = Variable(Table("y", y), kernel if kernel_y is None else kernel_y, "kernel_y")
+    first.table.check_same_rows(second.table)
+    first.table.check_rows(*((4, "the gamma test") if method == "gamma" else (2, "HSIC")))
+    # The gamma test gives the same answer each time, even where it permutes.
+    random = np.random.default_rng(0 if seed is None and method == "gamma" else seed)
+
+    if given is not None and np.shape(given)[1:] != (0,):  # No columns are no condition.
+        if method not in ("auto", "features"):
+            raise ValueError(f"with given, method must be 'auto' or 'features', got {method!r}")
+        first.table.check_same_rows(z := Table("given", given))
+        z.check_rows(_FEWEST_CONDITIONAL_ROWS, "a conditional test")
+        method = "conditional"
+        with Bar("Regressing", conditional.PASSES, progress) as bar:
+            found = conditional.test(first, second, Variable(z, None), permutations, random, bar)
     else:
-        random = np.random.default_rng(seed)
-        trace, pvalue = null.permutation(first, second, permutations, random)
-    return IndependenceResult(Estimator.of(xs.shape[1]).scale * trace, pvalue)
+        with Bar("Testing", 1, progress) as bar:
+            test = _Unconditional(first, second, device, backend, permutations, random, bar)
+            method, found = test.run(method)
+    return IndependenceResult(Estimator.of(first.n).scale * found[0], found[1], method)
 
 
-def _samples(argument: str, x: Any, device: torch.device | None) -> Tensor:
-    """Returns (1, n, d) in float64. What is not a tensor yet goes to `device`."""
-    if not isinstance(x, Tensor):
-        x = torch.as_tensor(_numbers(argument, x), device=device)
-    checks.check_tensor(argument, x)
-    if x.dim() not in (1, 2):
-        hint = "; flatten each sample to one row" if x.dim() > 2 else ""
-        raise ValueError(f"{argument} must have shape (n,) or (n, d), got {tuple(x.shape)}{hint}")
-    checks.check_features(argument, x)
-    samples = as_batch(x).detach().double()
-    if bad := (~samples[0].isfinite().all(1)).nonzero()[:, 0].tolist():
-        raise ValueError(
-            f"{argument} has a missing or infinite value in {len(bad)} of its rows, first in row "
-            f"{bad[0]}; drop those rows from both inputs, or fill them in"
-        )
-    return samples
+class _Unconditional(NamedTuple):
+    x: Variable
+    y: Variable
+    device: torch.device
+    backend: str
+    permutations: int
+    random: np.random.Generator
+    bar: Bar
 
-
-def _numbers(argument: str, x: Any) -> np.ndarray[Any, Any]:
-    """A float64 copy, with NaN for None and for what is masked."""
-    try:
-        array = np.ma.asarray(x)
-        if array.dtype.kind not in "biufO":
-            raise TypeError(f"it holds {array.dtype}")
-        if array.dtype.kind == "O" and any(isinstance(v, (str, bytes)) for v in array.flat):
-            raise TypeError("it holds text")  # Which numpy would read, if it is made of digits.
-        return np.asarray(np.ma.filled(array.astype(np.float64), np.nan), order="C")
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{argument} must be an array of real numbers with no missing value, and categories "
-            f"must be encoded as numbers: {error}"
-        ) from None
+    def run(self, method: str) -> tuple[str, tuple[float, float]]:
+        """The method that ran, and its tr(KHLH) and p-value."""
+        x, y = self.x, self.y
+        exact = "permutation" if x.n <= MOST_PERMUTED_ROWS else "features"
+        method = exact if method == "auto" else method
+        if method == "features" and x.n > _MOST_ROWS_FOR_THE_STATISTIC:
+            return method, shifts.test(x, y, self.permutations, self.random, self.bar)
+        first, second = (side.blocks(self.device, self.backend) for side in (x, y))
+        if method == "gamma":
+            trace = (null := Gamma(first, second)).trace
+            pvalue = null.pvalues(np.array([trace]), 1 / (1 + self.permutations)).item()
+            if not math.isnan(pvalue):
+                return method, (trace, pvalue)
+            method = exact
+        elif method == "features":
+            trace = permutation.centre(first, second, False).product
+        if method == "features":
+            return method, (trace, shifts.test(x, y, self.permutations, self.random, self.bar)[1])
+        permutations = permutation.Permutations(first, self.permutations, self.random, self.bar)
+        if (x.is_scaled and (y.is_scaled or y.spec == DELTA)) or (y.is_scaled and x.spec == DELTA):
+            return method, permutation.grid(first, second, (x.columns, y.columns), permutations)
+        return method, permutation.one_kernel(first, second, permutations)

@@ -5,7 +5,15 @@ from types import ModuleType
 import torch
 from torch import Tensor, get_num_threads
 
-from hsic_kernels.backends.base import BLOCK_STEP, Backend, Gradients, Program, Strip, Workspace
+from hsic_kernels.backends.base import (
+    BLOCK_STEP,
+    GRID,
+    Backend,
+    Gradients,
+    Program,
+    Strip,
+    Workspace,
+)
 from hsic_kernels.backends.layers import PairProgram
 from hsic_kernels.backends.native import loader, pointers
 from hsic_kernels.backends.native.linear import NativeLayers
@@ -111,20 +119,33 @@ class CppBackend(Backend):
     def add_permuted_products(
         self, first: Strip, second: Strip, permutations: Tensor, totals: Tensor
     ) -> None:
+        self._add_permuted(first, second, permutations, totals)
+
+    def add_permuted_grid(
+        self, first: Strip, second: Strip, means: Tensor, permutations: Tensor, totals: Tensor
+    ) -> None:
+        address = pointer(means, torch.float32, (2, GRID), _CPU)
+        self._add_permuted(first, second, permutations, totals, address)
+
+    def _add_permuted(
+        self, first: Strip, second: Strip, permutations: Tensor, totals: Tensor, *means: int
+    ) -> None:
+        dtype, each = (torch.float32, (GRID, GRID)) if means else (torch.float64, ())
         count, n = permutations.shape
         least, most = permutations.aminmax()
         if least < 0 or most >= n or not 0 <= first.top <= n - len(first.rows):
             raise ValueError(f"a permutation or a strip goes beyond {n} rows")
         self.library.add_permuted_products(
             *(
-                (pointer(rows, torch.float64, (len(rows), n), _CPU), top, len(rows))
+                (pointer(rows, dtype, (len(rows), n), _CPU), top, len(rows))
                 for rows, top in (first, second)
             ),
             n,
             pointer(permutations, torch.int32, (count, n), _CPU),
             count,
             get_num_threads(),
-            pointer(totals, torch.float64, (count,), _CPU),
+            pointer(totals, torch.float64, (count, *each), _CPU),
+            *means,
         )
 
     def bank_rebuild(self, bank: Bank) -> None:

@@ -1,0 +1,176 @@
+"""A test of x against y given z, in time linear in n.
+
+If they are independent given z, any function of (x, z) is uncorrelated with any function of (y, z),
+once both have lost their means given z (Daudin, 1980). The functions are kernel features, the means
+come from a regression, and the statistics are squared norms of the residuals' cross-covariances.
+
+A bias in those is the product of the errors of two regressions. So x first loses its own fitted
+mean, which changes nothing about the question. With additive noise that leaves the features nothing
+to be predicted by. For other noise, functions of that fitted mean join the second regression.
+"""
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hsic_kernels.stats import shifts
+from hsic_kernels.stats.features import Features
+from hsic_kernels.stats.progress import Bar
+from hsic_kernels.stats.regression import Regression, Spline, strata_and_terms
+from hsic_kernels.stats.shifts import Cell, slices
+from hsic_kernels.stats.table import Array, Table
+from hsic_kernels.stats.variable import Variable
+
+PASSES = 6  # Over the rows, each of which advances the bar by 1.
+_SCALES = 2.0, 1.0, 0.5
+_MOST_FEATURES = 32  # For each scale.
+_FARTHEST = 10.0  # In units of a column's spread. Least squares would chase anything farther.
+_MOST_TIED = 0.2  # A column with a larger share of equal values keeps its mean.
+_UNDERSMOOTHING = 0.1  # Of the best penalty. A test suffers more from bias than from variance.
+_NOTHING_LEFT = 1e-10  # Of a sum of squares.
+_SIGN_BLOCKS = 512
+_MOST_LUMPINESS = 0.1  # The product of the two sides' kurtoses, over n.
+
+
+class _Side(NamedTuple):
+    """What is left of one side's features."""
+
+    residuals: Tensor  # (n, features)
+    columns: list[slice]  # Those of each scale, the widest first.
+
+
+def test(
+    x: Variable, y: Variable, z: Variable, count: int, random: np.random.Generator, bar: Bar
+) -> tuple[float, float]:
+    """T = tr(KL) for the residual kernels at the median rule, and the p-value."""
+    n, everything = x.n, np.arange(x.n)
+    strata, terms = strata_and_terms(z, random)
+    regression = Regression(strata, terms, bar)
+    variables, means, earlier = _without_means(regression, (x, y), random)
+
+    maps = [Features(side, random, _width(side), _SCALES, cutoff=0.02) for side in variables]
+    targets = [each(everything).double() for each in maps]
+    if terms:
+        knots = round(min(1.5 * n**0.33, 40))
+        regression = Regression(strata, terms + [Spline(mean, knots) for mean in means], bar)
+    both = torch.cat(targets, 1)
+    products = regression.project(both)
+    halves = slices([each.shape[1] for each in targets])
+    # One smoother serves all features, so that the dependence between residuals is known.
+    penalties = torch.minimum(*(regression.penalties(both[:, h], products[:, h]) for h in halves))
+    penalties[: len(earlier)] = torch.minimum(penalties[: len(earlier)], earlier)
+    penalties *= _UNDERSMOOTHING
+    left = regression.residuals(both, regression.weights(products, penalties))
+    left *= left.square().sum(0) > _NOTHING_LEFT * both.square().sum(0)
+    first, second = (
+        _Side(left[:, half], slices(each.widths)) for half, each in zip(halves, maps, strict=True)
+    )
+
+    a, cells = _with_modulation(first, second, z, random)
+    b = second.residuals.float()
+    statistics = _flip_signs(a, b, cells, count, random)
+    statistics[1:] *= regression.inflation(penalties)
+    pvalue = shifts.pvalue(statistics)
+    if _kurtosis(first) * _kurtosis(second) > _MOST_LUMPINESS * n:
+        # Signs cannot show how often rare values would coincide. Exchanging y between rows that
+        # expect the same y can.
+        expected = _leading(targets[1] - second.residuals).numpy()
+        order = np.lexsort((random.random(n), expected.astype(np.float32)))
+        quiet = Bar("", 1, False)
+        turned = shifts.resample(a.__getitem__, b.__getitem__, cells, order, count, random, quiet)
+        pvalue = max(pvalue, shifts.pvalue(turned))
+    at_median = maps[0].scales.index(1) * len(maps[1].scales) + maps[1].scales.index(1)
+    return float(statistics[0, at_median]) * maps[0].unit * maps[1].unit, pvalue
+
+
+def _width(variable: Variable) -> int:
+    return min(4 + 4 * variable.columns, _MOST_FEATURES) if variable.is_scaled else _MOST_FEATURES
+
+
+def _without_means(
+    regression: Regression, sides: tuple[Variable, Variable], random: np.random.Generator
+) -> tuple[list[Variable], list[Tensor], Tensor]:
+    """Each side less its mean given z, the leading direction of that mean, and the penalties."""
+    targets = [
+        side.rows().clamp_(-_FARTHEST, _FARTHEST)
+        if side.is_scaled
+        else Features(side, random, _MOST_FEATURES, cutoff=0.1)(np.arange(side.n)).double()
+        for side in sides
+    ]
+    both, halves = torch.cat(targets, 1), slices([each.shape[1] for each in targets])
+    products = regression.project(both)
+    penalties = [regression.penalties(both[:, h], products[:, h]) for h in halves]
+    weights = [
+        regression.weights(products[:, h], p) for h, p in zip(halves, penalties, strict=True)
+    ]
+    left = regression.residuals(both, torch.cat(weights, 1))
+    left *= left.square().sum(0) > _NOTHING_LEFT * both.square().sum(0)
+    variables = []
+    for side, target, half in zip(sides, targets, halves, strict=True):
+        # A discrete column less a smooth mean would be harder to predict, and not easier.
+        if side.is_scaled and (smooth := _is_smooth(target)).any():
+            side = Variable(Table("", torch.where(smooth, left[:, half], target)), None)
+        variables.append(side)
+    means = [_leading(both[:, half] - left[:, half]) for half in halves]
+    return variables, means, torch.minimum(*penalties)
+
+
+def _is_smooth(columns: Tensor) -> Tensor:
+    ordered, run = np.sort(columns.numpy(), axis=0), math.ceil(_MOST_TIED * len(columns))
+    return torch.from_numpy(~(ordered[run:] == ordered[:-run]).any(0))
+
+
+def _leading(values: Tensor) -> Tensor:
+    """(n,): the first principal component."""
+    centred = values - values.mean(0)
+    return centred.mv(torch.linalg.eigh(centred.T @ centred)[1][:, -1])
+
+
+def _with_modulation(
+    first: _Side, second: _Side, z: Variable, random: np.random.Generator
+) -> tuple[Tensor, list[Cell]]:
+    """x's residuals in float32, and the cells.
+
+    The last cell has x's widest features times features of z. It finds a dependence whose sign
+    changes with z, and so averages out.
+    """
+    weights = Features(z, random, min(4 + 4 * z.columns, 16), cutoff=0.05)(np.arange(z.n))
+    weights -= weights.mean(0)
+    a = first.residuals.float()
+    modulated = (a[:, first.columns[0], None][:, :8] * weights[:, None]).flatten(1)
+    cells = list(product(first.columns, second.columns))
+    cells.append((slice(a.shape[1], a.shape[1] + modulated.shape[1]), second.columns[0]))
+    return torch.cat([a, modulated], 1), cells
+
+
+def _flip_signs(
+    a: Tensor, b: Tensor, cells: list[Cell], count: int, random: np.random.Generator
+) -> Array:
+    """(1 + count, cells), by the wild bootstrap: each block of rows gets a random sign."""
+    n, blocks = len(a), min(len(a), _SIGN_BLOCKS)
+    order = torch.from_numpy(random.permutation(n))
+    a, b = (
+        torch.nn.functional.pad(side[order], (0, 0, 0, -n % blocks)).view(-1, blocks, side.shape[1])
+        for side in (a, b)
+    )
+    sums = [
+        (a[:, :, rows].permute(1, 2, 0) @ b[:, :, cols].transpose(0, 1)).flatten(1)
+        for rows, cols in cells
+    ]
+    found = []
+    for done in range(0, 1 + count, 4096):
+        bits = random.integers(2, size=(min(4096, 1 + count - done), blocks), dtype=np.int8)
+        bits[: done == 0] = 1
+        signs = torch.from_numpy(2 * bits - 1).float()
+        found.append(torch.stack([(signs @ each).square_().sum(1) for each in sums], 1))
+    return torch.cat(found).double().numpy()
+
+
+def _kurtosis(side: _Side) -> float:
+    """Of the widest features. It is about 1 over the share of rows that matter."""
+    squares = side.residuals[:, side.columns[0]].square().sum(1)
+    return float(squares.square().mean() / squares.mean().square().clamp(min=1e-300))
