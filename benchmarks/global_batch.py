@@ -8,40 +8,22 @@ ends when its slowest process has. "repeated" gathers the rows and has each do a
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import click
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from benchmarks.routes import taking
 from condi import ConditionalILoss
 from hsic_kernels import Gaussian, cka, describe_backend, hsic, mmd
-from hsic_kernels.sharing import costs
 
 # It takes whether the batch is global, and returns the loss.
 Builder = Callable[[bool], Callable[..., Tensor]]
-
-
-@contextmanager
-def taking(route: str | None) -> Iterator[list[str]]:
-    """Takes that route wherever it can serve, or with None the usual. Yields the routes taken."""
-    taken, usual = [], costs.choose
-
-    def choose(spec: Any, inputs: Any, size: int, shares: list[int] | None = None) -> str:
-        if route is None:
-            taken.append(usual(spec, inputs, size, shares))
-        else:
-            taken.append(route if route in costs.estimate(spec, inputs, size, shares) else "whole")
-        return taken[-1]
-
-    with mock.patch.object(costs, "choose", choose):
-        yield taken
 
 
 def _function(function: Callable[..., Tensor], *kernels: Any) -> Builder:

@@ -1,7 +1,7 @@
 """What each of four gloo processes does, in groups of 2, 3 and 4. test_sharing.py judges it.
 
-As a program, it takes a folder for the results and the back ends to use. It forks, so that torch
-is imported once.
+`main` takes a folder for the results, a back end of torch.compile, and those of this project. It
+forks, so that torch is imported once.
 """
 
 import copy
@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -29,6 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import hsic_kernels
+from benchmarks.routes import taking
 from condi import ConditionalILoss
 from hsic_kernels import (
     IMQ,
@@ -149,20 +150,6 @@ LOSSES = {
 def share_of(x, size, rank):
     axis = 1 if x.dim() == 3 else 0
     return x.tensor_split([round(cut * x.shape[axis]) for cut in CUTS[size]], axis)[rank]
-
-
-@contextmanager
-def taking(route):
-    """Takes that route wherever it can serve, whatever it costs. Yields the routes taken."""
-    taken = []
-
-    def choose(spec, inputs, size, shares=None):
-        possible = route in costs.estimate(spec, inputs, size, shares)
-        taken.append(route if possible else "whole")
-        return taken[-1]
-
-    with mock.patch.object(costs, "choose", choose):
-        yield taken
 
 
 def run_case(case, group, backend):
@@ -359,11 +346,9 @@ def work(rank, folder, compiler, backends):
     os._exit(0)  # The groups cannot be shut down in order now.
 
 
-if __name__ == "__main__":
+def main():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     folder, compiler, *backends = sys.argv[1:]
-    if not set(backends) <= {"cpp", "torch"}:
-        import conftest  # noqa: F401  It sets up Triton's interpreter and CUDA's stand-in.
     fork = multiprocessing.get_context("fork")
     arguments = Path(folder), compiler, backends
     processes = [fork.Process(target=work, args=(rank, *arguments)) for rank in range(max(SIZES))]

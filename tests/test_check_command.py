@@ -122,6 +122,7 @@ def test_every_measurement_is_rehearsed(device, results, monkeypatch):
     assert profiled[0]["seconds"] > profiled[-1]["seconds"]
     assert [target["measured"] is None for target in targets.targets(results)] == [0] * 6 + [1]
     assert "Trained on images: 4 steps" in report.report(results)
+    assert "NCCL, one process, auto: sharing the tiles adds" in report.report(results)
 
 
 @pytest.mark.parametrize("task", ["check", "time", "profile", "memory"])

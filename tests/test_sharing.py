@@ -1,9 +1,9 @@
 """The work on a global batch, shared by 2, 3 and 4 gloo processes on loopback, against one."""
 
+import os
 from functools import cache
 
 import pytest
-import several_processes
 import torch
 from conftest import DEFAULTS, INTERPRETED
 from helpers import BFLOAT16_VALUE, TOLERANCES, assert_close, run_python
@@ -28,7 +28,12 @@ def backends(pytestconfig):
 def ranks(tmp_path_factory, pytestconfig, backends):
     folder = tmp_path_factory.mktemp("ranks")
     compiler = "inductor" if pytestconfig.getoption("exhaustive") else "aot_eager"
-    run_python(several_processes.__file__, folder, compiler, *backends, timeout=1800)
+    # conftest sets up Triton's interpreter and CUDA's stand-in, before anything imports Triton.
+    program = "import conftest; " * (len(backends) > 2) + "import several_processes as p; p.main()"
+    with pytest.MonkeyPatch.context() as patch:
+        for path in pytestconfig.rootpath, pytestconfig.rootpath / "tests":
+            patch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
+        run_python("-c", program, folder, compiler, *backends, timeout=1800)
     found = [torch.load(folder / f"{rank}.pt") for rank in range(4)]
     for rank in range(3):
         found[rank]["death"] = torch.load(folder / f"death-{rank}.pt")

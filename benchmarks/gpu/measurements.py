@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.cases import Case
-from benchmarks.gpu import workloads
+from benchmarks.gpu import nccl, workloads
 from benchmarks.gpu.device import Device
 from benchmarks.gpu.plans import BACKENDS as NAMES
 from benchmarks.gpu.plans import BASELINES, Arguments
@@ -120,6 +120,9 @@ class Bench:
         from benchmarks.gpu import training  # Its packages are needed by this task alone.
 
         return training.train(kind, self.device.place, self.device.rehearses)
+
+    def share(self, n: int, d: int) -> Result:
+        return nccl.check(self.device, self.contender, n, d)
 
     def setting(self, tiling: str | None = None, changes: Any = None, **case: Any) -> Result:
         """Triton's time with one tiling changed, or with none."""

@@ -146,6 +146,7 @@ JOBS = [
     *_timings("speed", _MAIN),
     *(Job("kernels", name, "profile", each) for each in _PROFILED for name in FUSED),
     *(Job("training", "auto", "train", {"kind": kind}) for kind in ("text", "images")),
+    *(Job("nccl", name, "share", {"n": 2048, "d": 64}) for name in ("auto", *BACKENDS)),
     *_timings("sizes", _OTHERS),
     Job("memory", "auto", "memory", MILLION),
     *(

@@ -71,6 +71,9 @@ def _others(results: Results) -> Iterator[str]:
                 f"Trained on {job.arguments['kind']}: {record['steps']} steps in "
                 f"{record['seconds']:.0f} s, to a held-out accuracy of {accuracy:.2f}"
             )
+        if job.task == "share" and "tiles" in record:
+            extra = 1e3 * (record["tiles"]["wall"] - record["whole"]["wall"])
+            yield f"NCCL, one process, {job.contender}: sharing the tiles adds {extra:.2f} ms"
     if rates:
         yield f"The card's rates a second: {', '.join(rates)}"
 

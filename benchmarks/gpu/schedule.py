@@ -13,7 +13,7 @@ from benchmarks.gpu.plans import BACKENDS, BASELINES, FUSED, JOBS, Job
 from benchmarks.gpu.processes import Result, Workers
 from benchmarks.gpu.results import Results, has_error
 
-_TIMED = "speed", "kernels", "training", "sizes", "memory"
+_TIMED = "speed", "kernels", "training", "nccl", "sizes", "memory"
 _TESTING_SECONDS = 120  # Before the timing. What is left of the tests then comes after it.
 _MOST_SECONDS = 120  # For one job, which may first have to compile for half a minute.
 _MOST_HANGS = 2  # Of a contender in a stage, which then goes on without it.
