@@ -6,18 +6,21 @@ Each process has one thread, or with --device=cuda one GPU. The contenders take 
 ends when its slowest process has. "repeated" gathers the rows and has each do all the work.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import click
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import condi.loss
 from benchmarks.routes import taking
 from condi import ConditionalILoss
 from hsic_kernels import Gaussian, cka, describe_backend, hsic, mmd
@@ -81,9 +84,11 @@ def measure(name: str, device: torch.device, seconds: float, route: str | None) 
     alone, together = partial(_step, build(False), whole), partial(_step, build(True), own)
 
     def by(route: str | None) -> tuple[str, Tensor, Tensor]:
-        with taking(route) as taken:
+        # Conditional-i has a way of its own, for processes whose rows are whole chunks.
+        least = math.inf if route else condi.loss._WORTH_ASKING
+        with taking(route) as taken, mock.patch.object(condi.loss, "_WORTH_ASKING", least):
             value, gradient = together()
-        return taken[-1], value, gradient
+        return taken[-1] if taken else "own chunks", value, gradient
 
     (wanted, slopes), (taken, value, gradient) = alone(), by(route)
     error = gradient / size - slopes.tensor_split(size, -2)[rank]

@@ -11,6 +11,8 @@ from condi.data.class_sampling import ORDERS
 from hsic_kernels import GramBank, Kernel, gather_rows
 
 _HAS_DISTRIBUTED = dist.is_available()
+# From so many numbers in a chunk, sending it costs more than asking whether that is needed.
+_WORTH_ASKING = 1 << 16
 
 
 def _is_distributed() -> bool:
@@ -94,6 +96,11 @@ class ConditionalILoss(GramBank):
         """
         q, gathered = outlier_features, self.global_batch and _is_distributed()
         if gathered and isinstance(q, Tensor):  # Before the check, so that all processes raise.
+            if self._all_have_whole_chunks(q):
+                values = self.hsic(q.reshape(-1, *self.queue.shape[1:]), self._draw())
+                return gather_rows(
+                    values, self.process_group, equal_shares=self.equal_shares
+                ).mean()
             q = gather_rows(q, self.process_group, equal_shares=self.equal_shares)
         self.check_features("outlier_features", q)
         rows, (_, size, width) = q.shape[0], self.queue.shape
@@ -119,6 +126,23 @@ class ConditionalILoss(GramBank):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, classes_per_step={self.classes_per_step}"
+
+    def _all_have_whole_chunks(self, q: Tensor) -> bool:
+        """Whether each process can keep to its own rows, and only the chunks' values are gathered.
+
+        Without the kept sum, each would have to compute all classes, which is most of the work.
+        """
+        _, size, width = self.queue.shape
+        if not (self.shared and self.keeps_sum):
+            return False
+        is_whole = q.dim() == 2 and q.shape[1] == width and q.shape[0] % size == 0
+        if self.equal_shares:
+            return is_whole and q.shape[0] > 0
+        if size * width < _WORTH_ASKING:
+            return False
+        own = self.cursor.new_full((1,), q.shape[0] if is_whole else -1)
+        rows = gather_rows(own, self.process_group, equal_shares=True).tolist()
+        return bool(min(rows) >= 0 and max(rows) > 0)
 
     def _draw(self) -> Tensor | None:
         if self.classes_per_step is None or self.classes_per_step == (total := len(self.queue)):

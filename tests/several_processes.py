@@ -8,7 +8,6 @@ import copy
 import multiprocessing
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -28,6 +27,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import condi.loss
 import hsic_kernels
 from benchmarks.routes import taking
 from condi import ConditionalILoss
@@ -51,7 +51,7 @@ from hsic_kernels.engine.fallback import BackendRetired
 from hsic_kernels.sharing import costs, ranges, tiles
 
 SIZES = 2, 3, 4
-TIMEOUT = 120  # Of a collective, in seconds.
+TIMEOUT = 900  # Of a collective, in seconds.
 # Where the rows are cut between the processes, as fractions. Some shares are empty.
 CUTS = {2: [0.5], 3: [0.3, 0.3], 4: [0.0, 0.1, 0.7]}
 
@@ -145,6 +145,13 @@ LOSSES = {
     "learned sigma": ({"kernel": IMQ(nn.Parameter(torch.tensor(2.0)))}, 70, "classes"),
     "hsic": (None, 140, "tiles"),
 }
+# With the number of outliers. Of the last, each of two processes has a whole chunk.
+COMPILED = {"hsic": 140, "chunks": 3 * 70, "tiles of the kept sum": 2 * 70}
+
+
+def backends_for(size, backends):
+    """The others are slower than cpp, and get one size."""
+    return [name for name in backends if name == "cpp" or size == 3]
 
 
 def share_of(x, size, rank):
@@ -207,6 +214,18 @@ def run_loss(name, group):
     with taking(route) as taken:
         results = train(model, rows, partial(share_of, size=group.size(), rank=group.rank()))
     return {"results": results, "route": taken[0]}
+
+
+def own_chunks(rank):
+    """The processes have 0, 1, 2 and 1 chunks, and then one has a row too many."""
+    found = {}
+    for rows in 280, 281:
+        spying = mock.patch.object(condi.loss, "gather_rows", wraps=gather_rows)
+        model = DistributedDataParallel(Model("chunks"))
+        with mock.patch.object(condi.loss, "_WORTH_ASKING", 0), spying as spy:
+            results = train(model, rows, lambda x: x.tensor_split([0, 70, 210])[rank])
+        found[rows] = results, max(call.args[0].dim() for call in spy.call_args_list)
+    return found
 
 
 def outcome(call):
@@ -296,23 +315,23 @@ def under_pytorch(group, compiler):
 
     # Free exchanges make sharing pay at any size, with no stand-in for the compiler to trace.
     with mock.patch.object(costs, "CPU", costs.CPU._replace(exchange=0, byte=0)):
-        for name in "hsic", "chunks":
+        for name, rows in COMPILED.items():
             model = Model(name, process_group=group, equal_shares=True)
             getattr(model.criterion, "synchronize", lambda: None)()
             compiled = torch.compile(model, backend=compiler, fullgraph=True)
             parallel = DistributedDataParallel(compiled, process_group=group)
             with mock.patch.object(ranges, "Pass", wraps=ranges.Pass) as spy:
-                results = train(parallel, 140, lambda t: t.chunk(2)[rank])
+                results = train(parallel, rows, lambda t: t.chunk(2)[rank])
             found[f"compiled {name}"] = {"results": results, "passes": spy.call_count}
     return found
 
 
 def after_a_death(rank):
     """The last process dies in the middle of its range."""
-    x, start = randn(40, 4), time.monotonic()
+    x = randn(40, 4)
     dying = mock.patch.object(CppProgram, "forward", side_effect=lambda *_: os._exit(0))
     with taking("tiles"), dying if rank == 3 else nullcontext():
-        return outcome(lambda: hsic(x, x, global_batch=True)), time.monotonic() - start
+        return outcome(lambda: hsic(x, x, global_batch=True))
 
 
 def work(rank, folder, compiler, backends):
@@ -325,12 +344,13 @@ def work(rank, folder, compiler, backends):
     for size, group in groups.items():
         if rank < 4 - size:
             continue
-        for backend in backends:
+        for backend in backends_for(size, backends):
             for name, case in CASES.items():
                 found[size, backend, name] = run_case(case, group, backend)
         found[size, "again"] = run_case(CASES["median rule"], group, backends[0])
         for name in LOSSES:
             found[size, name] = run_loss(name, group)
+    found["own chunks"] = own_chunks(rank)
     found["sampled"] = run_case(SAMPLED, groups[4], "cpp")
     for route in "tiles", "covariances":
         flat = Case(

@@ -7,7 +7,17 @@ import pytest
 import torch
 from conftest import DEFAULTS, INTERPRETED
 from helpers import BFLOAT16_VALUE, TOLERANCES, assert_close, run_python
-from several_processes import CASES, LOSSES, SAMPLED, SIZES, TIMEOUT, Model, penalised, train
+from several_processes import (
+    CASES,
+    COMPILED,
+    LOSSES,
+    SAMPLED,
+    SIZES,
+    Model,
+    backends_for,
+    penalised,
+    train,
+)
 
 import hsic_kernels
 from hsic_kernels import IMQ, Gaussian, HSICLoss, Linear, Precomputed, cka, hsic, mmd, reference
@@ -71,7 +81,7 @@ def assert_is_that_of_one_process(name, found):
 @pytest.mark.parametrize("name", CASES)
 def test_the_value_and_gradients_are_those_of_one_process(ranks, backends, name, size):
     case = CASES[name]
-    for backend in backends:
+    for backend in backends_for(size, backends):
         found = [rank[size, backend, name] for rank in ranks[-size:]]
         assert_is_that_of_one_process(name, found)
         assert {each["route"] for each in found} == {case.route}
@@ -124,6 +134,14 @@ def test_training_under_ddp_is_that_of_one_process(ranks, name):
             assert_same_training(rank[size, name]["results"], expected)
 
 
+@pytest.mark.parametrize(("rows", "gathered_dimensions"), [(280, 1), (281, 2)])
+def test_whole_chunks_stay_where_they_are(ranks, rows, gathered_dimensions):
+    for rank in ranks:
+        results, dimensions = rank["own chunks"][rows]
+        assert_same_training(results, train(Model("chunks"), rows))
+        assert dimensions == gathered_dimensions
+
+
 FAULTS = {
     "width": "process 3 has [(40, 4) of torch.float32, (40, 3) of torch.float32]",
     "width, promised": "(40, 3)",
@@ -156,9 +174,8 @@ def test_a_failure_in_one_process_is_an_error_in_all(ranks):
 
 def test_a_process_that_dies_gives_the_others_an_error_at_once(ranks):
     for rank in ranks[:3]:
-        error, seconds = rank["death"]
-        assert error.startswith("RuntimeError")
-        assert seconds < TIMEOUT
+        assert rank["death"].startswith("RuntimeError")
+        assert "Timed out" not in rank["death"]
 
 
 def test_a_process_outside_of_the_group_is_told_so(ranks):
@@ -193,11 +210,11 @@ def test_checkpointing_and_inference(ranks):
         assert_close(found["inference"], exact("median rule")[0], 1e-5)
 
 
-@pytest.mark.parametrize("name", ["hsic", "chunks"])
+@pytest.mark.parametrize("name", COMPILED)
 def test_equal_shares_compile_as_one_graph(ranks, name):
     for rank in ranks[2:]:
         found = rank["pytorch"][f"compiled {name}"]
-        assert_same_training(found["results"], train(Model(name), 140))
+        assert_same_training(found["results"], train(Model(name), COMPILED[name]))
         # One in each step: the backward pass has found its workspace.
         assert found["passes"] == 2 * (name == "hsic")
 

@@ -111,6 +111,11 @@ class GramBank(nn.Module):
             self.queue.normal_(generator=torch.Generator(self.queue.device).manual_seed(seed or 0))
         self.refresh()
 
+    @property
+    def keeps_sum(self) -> bool:
+        """Whether it does so now, which `keep_sum`, the sizes and the kernel decide."""
+        return self._gram_sum is not None
+
     def hsic(self, q: Data, classes: Data | None = None, *, gathered: bool = False) -> Tensor:
         """The mean over classes c of the biased HSIC of q with the first slots of queue[c].
 

@@ -5,6 +5,7 @@ number goes to several processes, its gradient is the sum of theirs.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from hsic_kernels.backends import base
 from hsic_kernels.core import private
+from hsic_kernels.engine.intercepted import spread
 from hsic_kernels.engine.operators import LIBRARY, Operator, opaque
 from hsic_kernels.sharing import agreement, group
 from hsic_kernels.sharing.group import Peers
@@ -36,23 +38,28 @@ def compare(real: bool, like: Tensor, description: Sequence[int], name: str) -> 
     return torch.empty(Peers.named(name).size, len(description), dtype=torch.int64, device="cpu")
 
 
-@collective("gather(Tensor x, SymInt[] shares, SymInt[]? promise, str group) -> Tensor")
+@collective("gather(Tensor[] xs, SymInt[] shares, SymInt[]? promise, str group) -> Tensor[]")
 def gather(
-    real: bool, x: Tensor, shares: list[int], promise: list[int] | None, name: str
-) -> Tensor:
-    """Joins the rows. A `promise` is a description that all must have, to be checked first."""
+    real: bool, xs: list[Tensor], shares: list[int], promise: list[int] | None, name: str
+) -> list[Tensor]:
+    """Joins the rows of each tensor, whose `shares` come one list after another.
+
+    A `promise` is a description that all must have, which is checked first.
+    """
+    each = _cut(shares, len(xs))
     if not real:
-        return base.allocate(x, group.resized(x, sum(shares)), x.dtype)
+        return [_with_rows(x, sum(counts)) for x, counts in zip(xs, each, strict=True)]
     if promise:
-        agreement.check_promise(x, promise, name)
-    return group.join(x, shares, name)
+        agreement.check_promise(xs[0], promise, name)
+    return group.join(xs, each, name)
 
 
-@collective("scatter_sums(Tensor x, SymInt[] shares, str group) -> Tensor")
-def scatter_sums(real: bool, x: Tensor, shares: list[int], name: str) -> Tensor:
-    if real:
-        return group.scatter_sums(x, shares, name)
-    return base.allocate(x, group.resized(x, shares[Peers.named(name).rank]), x.dtype)
+@collective("scatter_sums(Tensor[] xs, SymInt[] shares, str group) -> Tensor[]")
+def scatter_sums(real: bool, xs: list[Tensor], shares: list[int], name: str) -> list[Tensor]:
+    each, rank = _cut(shares, len(xs)), Peers.named(name).rank
+    if not real:
+        return [_with_rows(x, counts[rank]) for x, counts in zip(xs, each, strict=True)]
+    return group.scatter_sums(xs, each, name)
 
 
 @collective("add_up(Tensor x, str group) -> Tensor")
@@ -69,19 +76,43 @@ def replicated(real: bool, sigmas: Tensor, settings: int, name: str) -> Tensor:
     return sigmas.clone()
 
 
-def _differentiate(operator: Any, gradient: Callable[..., Tensor]) -> None:
-    """`gradient` takes the operator's own arguments, with grad_output in place of the first."""
+def _cut(shares: list[int], count: int) -> list[list[int]]:
+    size = len(shares) // count
+    return [shares[start : start + size] for start in range(0, len(shares), size)]
 
-    def keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.rest = inputs[1:]
 
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
-        return gradient(grad_output, *ctx.rest), *(None for _ in ctx.rest)
+def _with_rows(x: Tensor, rows: int) -> Tensor:
+    return base.allocate(x, group.resized(x, rows), x.dtype)
+
+
+def _differentiate_rows(operator: Any, transpose: Operator) -> None:
+    """Of `gather` or `scatter_sums`. Only the tensors that need a gradient are sent back."""
+
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        xs, shares, *ctx.rest = inputs
+        ctx.needs = [x.requires_grad for x in xs]
+        ctx.shares = [*chain(*compress(_cut(shares, len(xs)), ctx.needs))]
+        ctx.mark_non_differentiable(*compress(output, (not need for need in ctx.needs)))
+
+    def backward(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Any, ...]:
+        found = transpose([*compress(grad_outputs, ctx.needs)], ctx.shares, ctx.rest[-1])
+        return spread(found, ctx.needs), None, *(None for _ in ctx.rest)
 
     torch.library.register_autograd(operator, backward, setup_context=keep, lib=LIBRARY)
 
 
-_differentiate(gather, lambda grad, shares, _, name: scatter_sums(grad, shares, name))
-_differentiate(scatter_sums, lambda grad, shares, name: gather(grad, shares, None, name))
-_differentiate(add_up, add_up)
-_differentiate(replicated, lambda grad, _, name: add_up(grad, name) / Peers.named(name).size)
+def _differentiate_sum(operator: Any, is_mean: bool) -> None:
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.rest = inputs[1:]
+
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
+        total = add_up(grad_output, name := ctx.rest[-1])
+        return total / Peers.named(name).size if is_mean else total, *(None for _ in ctx.rest)
+
+    torch.library.register_autograd(operator, backward, setup_context=keep, lib=LIBRARY)
+
+
+_differentiate_rows(gather, scatter_sums)
+_differentiate_rows(scatter_sums, lambda xs, shares, name: gather(xs, shares, None, name))
+_differentiate_sum(add_up, is_mean=False)
+_differentiate_sum(replicated, is_mean=True)

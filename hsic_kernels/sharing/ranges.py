@@ -245,5 +245,5 @@ def _rounded(share: Tensor, dtype: torch.dtype, peers: Peers) -> Tensor:
         return share
     shares = peers.split(share.shape[1])
     rounded = share.new_zeros(share.shape, dtype=dtype)
-    rounded[:, peers.own(shares)] = group.scatter_sums(share, shares, peers.name)
+    rounded[:, peers.own(shares)] = group.scatter_sums([share], [shares], peers.name)[0]
     return rounded

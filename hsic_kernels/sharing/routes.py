@@ -84,7 +84,7 @@ def _by_members(spec: Spec, inputs: Inputs, peers: Peers) -> Tensor:
         if some[2 + side] is not None and len(some[2 + side]) > 1:
             some[2 + side] = some[2 + side][peers.own(shares)]
     values = autograd.evaluate(spec, Inputs(*some))
-    joined: Tensor = collectives.gather(values, shares, None, peers.name)
+    joined: Tensor = collectives.gather([values], shares, None, peers.name)[0]
     return joined
 
 

@@ -12,7 +12,7 @@ class Rows:
 
     `named` has them under the names that errors call them by. If they are `paired`, they must have
     the same number of rows in each process. With `equal_shares`, nothing is asked of the others
-    yet, and the first gather checks that promise. All must have the same `settings` too.
+    yet, and the gather checks that promise. All must have the same `settings` too.
     """
 
     def __init__(
@@ -46,14 +46,11 @@ class Rows:
 
     def join(self) -> list[Tensor]:
         """Each tensor, with the rows of all processes in the order of their ranks."""
-        return [self._gather(x, shares) for x, shares in zip(self.own, self.shares, strict=True)]
+        shares = [count for counts in self.shares for count in counts]
+        return list(collectives.gather(self.own, shares, self._promise, self.peers.name))
 
     def check_promise(self) -> None:
         """For a caller that does not join them."""
         if self._promise is not None:
-            self._gather(self.own[0].new_empty(0), [0] * self.peers.size)
-
-    def _gather(self, x: Tensor, shares: list[int]) -> Tensor:
-        promise, self._promise = self._promise, None
-        joined: Tensor = collectives.gather(x, shares, promise, self.peers.name)
-        return joined
+            nothing = [self.own[0].new_empty(0)]
+            collectives.gather(nothing, [0] * self.peers.size, self._promise, self.peers.name)
