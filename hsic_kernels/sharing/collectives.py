@@ -4,6 +4,7 @@ Every process has a loss of its own, and what is differentiated is the sum of th
 number goes to several processes, its gradient is the sum of theirs.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import chain, compress
 from typing import Any
@@ -23,7 +24,16 @@ def collective(schema: str) -> Callable[[Operator], Operator]:
     """As `opaque`, for an operator that all processes must reach in the same order."""
 
     def define(function: Operator) -> Operator:
-        operator = opaque(schema)(function)
+        untraced: list[Operator] = []
+
+        def call(*arguments: Any) -> Any:
+            # Where a graph has broken, the compiler would go on to trace the operator's own code.
+            # Telling it not to imports it, which is slow, and is needless if nothing else has.
+            if not untraced and "torch._dynamo" in sys.modules:
+                untraced.append(torch.compiler.disable(function))
+            return (untraced[0] if untraced else function)(*arguments)
+
+        operator = opaque(schema)(call)
         private.keep_in_order(LIBRARY, f"{LIBRARY.ns}::{schema.partition('(')[0]}")
         return operator
 

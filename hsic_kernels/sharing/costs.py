@@ -94,7 +94,7 @@ def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) ->
     if is_mean and members_y >= size:
         costs["classes"] = sides[0] + sides[1] * _part(members_y, size)
 
-    latency = prices.exchange * max(math.log2(size), 1)
+    latency = prices.exchange * (1 + math.log2(size)) / 2
     shared = {route: cost + _EXCHANGES[route] * latency for route, cost in costs.items()}
     return {"whole": sum(sides), **shared}
 
