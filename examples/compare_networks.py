@@ -1,15 +1,13 @@
 """Trains two networks on digits, and draws the CKA of each layer of one with each of the other."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 
 import click
 import torch
-from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from hsic_kernels import StreamingCKA
+from hsic_kernels import compare_models
 
 
 def block(layer: nn.Module, norm: nn.Module) -> nn.Module:
@@ -36,12 +34,6 @@ def train(network: nn.Sequential, images: Tensor, labels: Tensor, steps: int) ->
     return network.eval()
 
 
-def activations(network: nn.Sequential, x: Tensor) -> Iterator[Tensor]:
-    """For a network that is not a plain sequence, collect them with forward hooks."""
-    for layer in network:
-        yield (x := layer(x))
-
-
 @click.command(help=__doc__)
 @click.option("--out", default="cka.png", show_default=True, type=click.Path(dir_okay=False))
 @click.option("--steps", default=300, show_default=True, type=click.IntRange(min=0))
@@ -53,19 +45,10 @@ def main(out: str, steps: int) -> None:
         train(make(), images[:1000], labels[:1000], steps) for make in (convolutional, dense)
     )
 
-    metric = StreamingCKA()
-    with torch.no_grad():
-        for batch in images[1000:].split(256):
-            metric.update(activations(first, batch), activations(second, batch))
-    matrix = metric.compute()
-
-    figure = Figure(figsize=(5, 3), layout="constrained")
-    axes = figure.subplots()
-    figure.colorbar(axes.imshow(matrix.numpy(), "magma", origin="lower"), label="Linear CKA")
-    axes.set(xlabel="Layer of the dense network", ylabel="Layer of the convolutional network")
-    axes.set(xticks=range(matrix.shape[1]), yticks=range(matrix.shape[0]))
-    figure.savefig(out)
-    print(f"CKA over {metric.rows} images, from {matrix.min():.2f} to {matrix.max():.2f}: {out}")
+    result = compare_models(first, second, images[1000:].split(256))
+    result.plot(out)
+    least, most = result.matrix.aminmax()
+    print(f"CKA over {result.rows} images, from {least:.2f} to {most:.2f}: {out}")
 
 
 if __name__ == "__main__":

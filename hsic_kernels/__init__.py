@@ -17,6 +17,8 @@ from hsic_kernels.kernels import (
     Radial,
 )
 from hsic_kernels.modules import HSICLoss, KernelModule
+from hsic_kernels.similarity.comparison import Comparison
+from hsic_kernels.similarity.models import compare_models
 from hsic_kernels.similarity.pairwise import pairwise_cka
 from hsic_kernels.similarity.streaming import StreamingCKA
 from hsic_kernels.stats.causal import register_with_causal_learn
@@ -27,6 +29,7 @@ __version__ = "0.4.0"
 
 __all__ = [
     "IMQ",
+    "Comparison",
     "Delta",
     "Distance",
     "Gaussian",
@@ -40,6 +43,7 @@ __all__ = [
     "Radial",
     "StreamingCKA",
     "cka",
+    "compare_models",
     "conditional_hsic",
     "describe_backend",
     "dropin",

@@ -6,7 +6,7 @@ import two_processes
 from helpers import assert_close, randn, run_torchrun
 from two_processes import LOSSES, Model, train
 
-from hsic_kernels import HSICLoss, Linear, gather_rows, reference
+from hsic_kernels import HSICLoss, Linear, StreamingCKA, gather_rows, reference
 
 OWN = [randn(8, 4, seed=rank + 1) for rank in (0, 1)]
 
@@ -85,3 +85,19 @@ def test_gathering_other_shapes_and_types(ranks):
 def test_one_process_needs_no_group():
     assert gather_rows(OWN[0]) is OWN[0]
     assert_close(HSICLoss(global_batch=True)(*OWN), reference.hsic(*OWN), 1e-5)
+
+
+def test_streaming_cka_adds_up_over_processes(ranks):
+    def of(batches):
+        metric = StreamingCKA()
+        for x in batches:
+            metric.update([x, x.relu()])
+        return metric.compute()
+
+    batches = randn(3, 8, 4)
+    for rank, found in enumerate(each["streaming"] for each in ranks):
+        assert_close(found["all"], of(batches), 1e-6)
+        assert_close(found["models"], of(batches), 1e-6)
+        assert_same(found["own"], of(batches[rank::2]))
+        assert_same(found["first"], of(batches[::2]))
+        assert found["layers"] == ["0", "1"]

@@ -15,6 +15,7 @@ from hsic_kernels import (
     Gaussian,
     GramBank,
     cka,
+    compare_models,
     conditional_hsic,
     gram,
     hsic,
@@ -91,6 +92,26 @@ def test_layers_and_tests_of_independence_agree_with_the_cpu(name):
 
     for got, expected in zip(results(name, DEVICE), results("cpp", "cpu"), strict=True):
         assert_close(got, expected, 1e-5)
+
+
+def test_the_linear_route_agrees_with_the_cpu(name):
+    def results(backend, device):
+        x, y = (t.to(device).requires_grad_() for t in randn(2, 3000, 4))
+        values = cka(x, x + y, unbiased=True, backend=backend)
+        values = values + pairwise_cka([x, y.relu()], [x + y], backend=backend)
+        return [t.cpu() for t in (values, *torch.autograd.grad(values.sum(), (x, y)))]
+
+    for got, expected in zip(results(name, DEVICE), results("cpp", "cpu"), strict=True):
+        assert_close(got, expected, 1e-5)
+
+
+@needs_gpu
+def test_models_on_different_devices_agree_with_the_cpu():
+    first, second = (torch.nn.Sequential(torch.nn.Linear(8, 9000), torch.nn.ReLU()) for _ in "xy")
+    batches = randn(3, 16, 8).unbind()
+    expected = compare_models(first, second, batches).matrix
+    assert_close(compare_models(first.to(DEVICE), second, batches).matrix, expected, 1e-5)
+    assert_close(compare_models(first, second.to(DEVICE), batches).matrix, expected, 1e-5)
 
 
 @pytest.mark.parametrize("n", [300, 5000] if ON_GPU else [20])

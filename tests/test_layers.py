@@ -90,6 +90,14 @@ def test_very_wide_layers(poisoned, threads, dtype, count):
     assert_matches([x.relu().to(dtype) for x in related(21, [40_000, 900])], 1, "auto", True)
 
 
+@pytest.mark.parametrize("route", [name for name in ROUTES if "grams" in name], indirect=True)
+def test_few_rows_with_many_columns(route):
+    assert_matches(related(7, [5001, 1030]), 1, route, True)
+    # All rows are about equally far apart, so centring leaves little of any entry.
+    x = torch.eye(9, 2000) + 1e-5 * randn(9, 2000)
+    assert_matches([x, x[:, 9:20] + 1e-5 * randn(9, 11, seed=1)], 1, route, True)
+
+
 def test_types_strides_and_frozen_layers(route):
     a, b, c, d = related(67, [20, 18, 11, 5])
     layers = [a.bfloat16(), b.T.contiguous().T, c.half()[:, ::2], (100 * d).long() + 2**40]

@@ -232,3 +232,34 @@ def test_a_refused_batch_changes_nothing():
     metric.update([x], [y])
     assert torch.equal(metric.compute(), before)
     assert metric.rows == 40
+
+
+def test_a_stream_goes_on_from_its_saved_state(tmp_path):
+    x, y = network(60, [3, 4])
+    whole, first, second, resumed = (StreamingCKA(Gaussian(2.0)) for _ in range(4))
+    for metric, rows in (whole, slice(40)), (whole, slice(40, 60)), (first, slice(40)):
+        metric.update([x[rows].double()], y[rows].numpy())
+    second.update([x[40:].double()], y[40:])
+    torch.save(first.state_dict(), tmp_path / "state.pt")
+    resumed.update(x, y)
+    resumed.load_state_dict(torch.load(tmp_path / "state.pt"))
+    resumed.update([x[40:].double()], y[40:])
+    first.merge(second.state_dict())
+    for metric in resumed, first:
+        assert metric.rows == 60
+        torch.testing.assert_close(metric.compute(), whole.compute(), rtol=0, atol=0)
+    resumed.load_state_dict(StreamingCKA(Gaussian(2.0)).state_dict())
+    assert resumed.rows == 0
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    metric, other = StreamingCKA(), StreamingCKA()
+    metric.update(network(20, [3, 4]))
+    other.update(network(20, [3]))
+    with pytest.raises(ValueError, match=r"is for Gaussian\(sigma=2\) .* for Linear\(\)"):
+        metric.load_state_dict(StreamingCKA(Gaussian(2.0)).state_dict())
+    with pytest.raises(ValueError, match="must come from"):
+        metric.load_state_dict({"weight": 1})
+    with pytest.raises(ValueError, match=r"shape \(2, 2\), and this one \(1, 1\)"):
+        metric.merge(other.state_dict())
+    assert metric.rows == 20

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from condi import ConditionalILoss
-from hsic_kernels import IMQ, Gaussian, HSICLoss, Linear, gather_rows
+from hsic_kernels import IMQ, Gaussian, HSICLoss, Linear, StreamingCKA, compare_models, gather_rows
 
 # Of the 11 inliers and the 19 outliers of each step, how many the first process has.
 SHARES = [(5, 9), (2, 16), (0, 19), (11, 1)]
@@ -79,6 +79,23 @@ def second_derivative(x):
     return torch.autograd.grad(slope.sum(), x)[0]
 
 
+def streaming(rank, alone):
+    """The first process has two batches of three. Then the second has none."""
+    batches, metric, lopsided = randn(3, 8, 4)[rank::2], StreamingCKA(), StreamingCKA()
+    for x in batches:
+        metric.update([x, x.relu()])
+    if rank == 0:
+        lopsided.load_state_dict(metric.state_dict())
+    relu = torch.nn.Sequential(torch.nn.Hardtanh(-9, 9), torch.nn.ReLU())
+    return {
+        "all": metric.compute(all_processes=True),
+        "own": metric.compute(all_processes=True, process_group=alone),
+        "first": lopsided.compute(all_processes=True),
+        "models": compare_models(relu, relu, list(batches), all_processes=True).matrix,
+        "layers": compare_models(relu, relu, [batches[0]] * rank, all_processes=True).layers_x,
+    }
+
+
 def work(rank, early):
     found = {"early": (early(randn(4, 4, seed=rank)), early.state_dict())}
     for name, build in LOSSES.items():
@@ -125,6 +142,7 @@ def work(rank, early):
         gather_rows(x)
         for x in (own[: 2 + rank, 0] > 0, own.view(2, 4, 4)[:, rank:].bfloat16(), labels[:0])
     ]
+    found["streaming"] = streaming(rank, alone)
     found["second"] = second_derivative(torch.ones(1 + rank, requires_grad=True))
     return found
 

@@ -111,18 +111,19 @@ class LayerGrams {
       targets.push_back({l, tiles});
     }
     GramWriter<T>(asked_, tensors_, thread_pool_).write(targets);
-    thread_pool_.for_each(targets.size(),
-                          [&](Index t) { measure(targets[t].layer, targets[t].tiles); });
+    thread_pool_.for_each(targets.size(), [&](Index t) {
+      measure(targets[t].layer, targets[t].tiles, targets[t].noise);
+    });
   }
 
   // Finds a matrix's offsets and sizes. It sets the diagonal to zero if that does not count.
   template <class T>
-  void measure(Index l, T* tiles) const {
+  void measure(Index l, T* tiles, double noise) const {
     const Estimator& estimator = asked_.estimator;
     double* const sums = state_.offsets + l * state_.line;
     double* const diagonal = state_.diagonals + l * state_.line;
     std::fill_n(sums, state_.line, 0.0);
-    GramState::Sizes sizes{};
+    GramState::Sizes sizes{noise, 0, 0};
     for (Index t = 0; t < matrix_.tiles(); ++t) {
       const Tile tile = matrix_.tile(t);
       T* const entries = tiles + t * kTileSize;

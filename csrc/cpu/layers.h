@@ -18,18 +18,21 @@ struct Layer {
   Index d, row_stride, col_stride;
   Index tensor, offset, gradient_offset;  // Which tensor of the call it lies in, and where.
 
+  const char* address(void* const* tensors, Index row, Index col) const {
+    const Index bytes = type == Storage::float64 ? 8 : type == Storage::float32 ? 4 : 2;
+    const Index place = offset + row * row_stride + col * col_stride;
+    return static_cast<const char*>(tensors[tensor]) + place * bytes;
+  }
+
   // Some columns of rows.size rows, `step` apart, as adjacent numbers. They are copied to `copy`
   // only if they must be.
   template <class T>
   Input fetch(void* const* tensors, Span rows, Span cols, Buffer<char>& copy,
               Index step = 1) const {
-    const Index first = offset + rows.begin * row_stride + cols.begin * col_stride;
-    const char* data = static_cast<const char*>(tensors[tensor]);
-    with_type(type, [&](auto zero) { data += first * sizeof zero; });
     Operand block{};
     block.type = type, block.count = 1, block.n = rows.size, block.d = cols.size;
     block.row_stride = row_stride * step, block.col_stride = col_stride;
-    return load_input<T>(block, data, 1, copy);
+    return load_input<T>(block, address(tensors, rows.begin, cols.begin), 1, copy);
   }
 
   // Calls body with its gradient, which is contiguous and has the layer's type.

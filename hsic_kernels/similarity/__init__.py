@@ -1,1 +1,1 @@
-"""CKA of many layers at once, and over a data set that comes in batches."""
+"""CKA of many layers at once, over a data set that comes in batches, and of whole models."""

@@ -39,8 +39,8 @@ class Layers(NamedTuple):
     @classmethod
     def checked(
         cls,
-        xs: Iterable[Tensor],
-        ys: Iterable[Tensor] | None,
+        xs: Iterable[Data],
+        ys: Iterable[Data] | None,
         kernel: Kernel,
         kernel_y: Kernel | None,
         unbiased: bool,
@@ -73,15 +73,15 @@ def as_layer(name: str, x: Data) -> Tensor:
     return x
 
 
-def _as_layers(argument: str, xs: Iterable[Tensor]) -> dict[str, Tensor]:
+def _as_layers(argument: str, xs: Iterable[Data]) -> dict[str, Tensor]:
     """Each under the name that errors call it by."""
     named = ((f"{argument}[{i}]", x) for i, x in enumerate(checks.as_list(argument, xs)))
     return {name: as_layer(name, x) for name, x in named}
 
 
 def pairwise_cka(
-    xs: Iterable[Tensor],
-    ys: Iterable[Tensor] | None = None,
+    xs: Iterable[Data],
+    ys: Iterable[Data] | None = None,
     kernel: Kernel = Linear(),
     kernel_y: Kernel | None = None,
     *,
