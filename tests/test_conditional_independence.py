@@ -45,9 +45,17 @@ def mixed(random):
     return x + w**2, y + np.abs(w), pd.DataFrame({"z": z, "w": w})
 
 
+def heavy(random, in_z):
+    kinds = random.normal(size=(3, 200)), random.standard_cauchy((3, 200))
+    z = kinds[in_z][0]
+    return *(z + kinds[1 - in_z][1:]), z
+
+
 NULLS = {
     **{name: lambda random, name=name: sample(random, name, 200, 1) for name in CONFOUNDERS},
-    "three columns": lambda random: sample(random, "Smooth", 200, 3),
+    "a ridge": lambda random: sample(random, "Rough, joint", 200, 3),
+    "outliers that z explains": lambda random: heavy(random, 1),
+    "outliers in the noise": lambda random: heavy(random, 0),
     "few strata": lambda random: by_strata(random, 4),
     "small strata": lambda random: by_strata(random, 100),
     "flags": flags,

@@ -329,6 +329,14 @@ def test_progress_shows_only_for_a_long_run_on_a_terminal(monkeypatch, options):
     assert not shown(io.StringIO())
 
 
+def test_a_long_fused_pass_shows_that_it_is_at_work(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(independence, "_LONG_PASS", 0)
+    independence_test(*randn(2, 60), method="gamma")
+    assert "Testing" in sys.stderr.getvalue()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
 def test_ctrl_c_stops_a_long_run(monkeypatch):
     if threading.current_thread() is not threading.main_thread():

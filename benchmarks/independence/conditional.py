@@ -82,7 +82,7 @@ def known_graph(random, rows):
 
 @click.command()
 @click.option("--rows", default=500, show_default=True)
-@click.option("--trials", default=10, show_default=True)
+@click.option("--trials", default=5, show_default=True)
 @click.option("--test", "names", default=("hsic", "kci", "rcit", "fisherz"), multiple=True)
 def graph(rows, trials, names):
     """PC at 0.01 on a non-linear graph of 7 variables and 6 edges."""

@@ -51,7 +51,7 @@ def ratios(pvalues):
 @click.command()
 @click.option("--method", default="auto", show_default=True)
 @click.option("--rows", default=60, show_default=True)
-@click.option("--trials", default=2000, show_default=True, help="For each kind of data.")
+@click.option("--trials", default=1500, show_default=True, help="For each kind of data.")
 def level(method, rows, trials):
     """Of `independence_test`, with new data for each call."""
     header("x and y", *LEVELS)

@@ -10,7 +10,7 @@ from hsic_kernels import Gaussian, independence_test
 
 
 @click.command()
-@click.option("--trials", default=100, show_default=True, help="For each simulation.")
+@click.option("--trials", default=50, show_default=True, help="For each simulation.")
 @click.option("--peers/--no-peers", default=True, show_default=True)
 def power(trials, peers):
     """On hyppo's 19 dependent simulations at n = 100: with noise in 1 column, and none in 5."""

@@ -2,7 +2,7 @@
 
 
 def header(*names: object) -> None:
-    row(*names)
+    row(*map(str, names))
     print("|---" * len(names) + "|")
 
 

@@ -17,18 +17,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsic_kernels.stats import shifts
+from hsic_kernels.stats import ridges, shifts
 from hsic_kernels.stats.features import Features
 from hsic_kernels.stats.progress import Bar
-from hsic_kernels.stats.regression import Regression, Spline, strata_and_terms
+from hsic_kernels.stats.regression import Regression, Spline, Term, most_knots, strata_and_terms
 from hsic_kernels.stats.shifts import Cell, slices
 from hsic_kernels.stats.table import Array, Table
 from hsic_kernels.stats.variable import Variable
 
-PASSES = 6  # Over the rows, each of which advances the bar by 1.
-_SCALES = 2.0, 1.0, 0.5
+PASSES = 6  # The usual number over the rows, each of which advances the bar by 1.
+_SCALES = 4.0, 1.0, 0.4
 _MOST_FEATURES = 32  # For each scale.
-_FARTHEST = 10.0  # In units of a column's spread. Least squares would chase anything farther.
+_FAR = 10.0  # Where outliers begin, in units of a column's spread.
+_BETTER = 0.9  # The share of the typical residual that drawing them in has to get below.
 _MOST_TIED = 0.2  # A column with a larger share of equal values keeps its mean.
 _UNDERSMOOTHING = 0.1  # Of the best penalty. A test suffers more from bias than from variance.
 _NOTHING_LEFT = 1e-10  # Of a sum of squares.
@@ -50,22 +51,25 @@ def test(
     n, everything = x.n, np.arange(x.n)
     strata, terms = strata_and_terms(z, random)
     regression = Regression(strata, terms, bar)
-    variables, means, earlier = _without_means(regression, (x, y), random)
+    means = _Means.fit(regression, [_own_columns(side, random) for side in (x, y)])
+    if terms and (more := _ridges(z, means, random)):
+        means = _Means.fit(regression := regression.with_terms(more), means.targets)
+    variables = list(map(_less_its_mean, (x, y), means.targets, means.left))
 
     maps = [Features(side, random, _width(side), _SCALES, cutoff=0.02) for side in variables]
     targets = [each(everything).double() for each in maps]
     if terms:
+        fitted = map(_leading, map(torch.sub, means.targets, means.left))
         knots = round(min(1.5 * n**0.33, 40))
-        regression = Regression(strata, terms + [Spline(mean, knots) for mean in means], bar)
+        regression = regression.with_terms([Spline(each, knots) for each in fitted])
     both = torch.cat(targets, 1)
     products = regression.project(both)
     halves = slices([each.shape[1] for each in targets])
     # One smoother serves all features, so that the dependence between residuals is known.
-    penalties = torch.minimum(*(regression.penalties(both[:, h], products[:, h]) for h in halves))
-    penalties[: len(earlier)] = torch.minimum(penalties[: len(earlier)], earlier)
+    penalties = regression.penalties(both, products)
+    penalties[: len(means.penalties)].clamp_(max=means.penalties)
     penalties *= _UNDERSMOOTHING
-    left = regression.residuals(both, regression.weights(products, penalties))
-    left *= left.square().sum(0) > _NOTHING_LEFT * both.square().sum(0)
+    left = _residuals(regression, both, regression.weights(products, penalties))
     first, second = (
         _Side(left[:, half], slices(each.widths)) for half, each in zip(halves, maps, strict=True)
     )
@@ -83,40 +87,74 @@ def test(
         quiet = Bar("", 1, False)
         turned = shifts.resample(a.__getitem__, b.__getitem__, cells, order, count, random, quiet)
         pvalue = max(pvalue, shifts.pvalue(turned))
-    at_median = maps[0].scales.index(1) * len(maps[1].scales) + maps[1].scales.index(1)
-    return float(statistics[0, at_median]) * maps[0].unit * maps[1].unit, pvalue
+    a, b = (
+        side.residuals[:, side.columns[each.scales.index(1)]] * each.unit**0.5
+        for side, each in zip((first, second), maps, strict=True)
+    )
+    return float((a.T @ b).square().sum()), pvalue
 
 
 def _width(variable: Variable) -> int:
     return min(4 + 4 * variable.columns, _MOST_FEATURES) if variable.is_scaled else _MOST_FEATURES
 
 
-def _without_means(
-    regression: Regression, sides: tuple[Variable, Variable], random: np.random.Generator
-) -> tuple[list[Variable], list[Tensor], Tensor]:
-    """Each side less its mean given z, the leading direction of that mean, and the penalties."""
-    targets = [
-        side.rows().clamp_(-_FARTHEST, _FARTHEST)
-        if side.is_scaled
-        else Features(side, random, _MOST_FEATURES, cutoff=0.1)(np.arange(side.n)).double()
-        for side in sides
-    ]
-    both, halves = torch.cat(targets, 1), slices([each.shape[1] for each in targets])
-    products = regression.project(both)
-    penalties = [regression.penalties(both[:, h], products[:, h]) for h in halves]
-    weights = [
-        regression.weights(products[:, h], p) for h, p in zip(halves, penalties, strict=True)
-    ]
-    left = regression.residuals(both, torch.cat(weights, 1))
-    left *= left.square().sum(0) > _NOTHING_LEFT * both.square().sum(0)
-    variables = []
-    for side, target, half in zip(sides, targets, halves, strict=True):
-        # A discrete column less a smooth mean would be harder to predict, and not easier.
-        if side.is_scaled and (smooth := _is_smooth(target)).any():
-            side = Variable(Table("", torch.where(smooth, left[:, half], target)), None)
-        variables.append(side)
-    means = [_leading(both[:, half] - left[:, half]) for half in halves]
-    return variables, means, torch.minimum(*penalties)
+class _Means(NamedTuple):
+    """The first regression, of each side's own columns."""
+
+    targets: list[Tensor]
+    left: list[Tensor]  # Their residuals.
+    penalties: Tensor  # The smaller of the two sides'.
+
+    @classmethod
+    def fit(cls, regression: Regression, targets: list[Tensor]) -> "_Means":
+        """Least squares chases outliers, unless z explains them. So a side that has any is fitted
+        with them drawn in as well, and the better fit of the typical row is kept.
+        """
+        tries = [(side, each) for side, each in enumerate(targets)]
+        tries += [
+            (side, each.clamp(-_FAR, _FAR)) for side, each in tries if each.abs().max() > _FAR
+        ]
+        whole = torch.cat([each for _, each in tries], 1)
+        parts, products = slices([each.shape[1] for _, each in tries]), regression.project(whole)
+        penalties = [regression.penalties(whole[:, part], products[:, part]) for part in parts]
+        weights = map(regression.weights, (products[:, part] for part in parts), penalties)
+        left = _residuals(regression, whole, torch.cat(list(weights), 1))
+        best = [0, 1]
+        for number, (side, _) in list(enumerate(tries))[2:]:
+            drawn_in, plain = (left[:, parts[i]].abs().median() for i in (number, side))
+            best[side] = number if drawn_in < _BETTER * plain else side
+        return cls(
+            [tries[i][1] for i in best],
+            [left[:, parts[i]] for i in best],
+            torch.minimum(*(penalties[i] for i in best)),
+        )
+
+
+def _residuals(regression: Regression, targets: Tensor, weights: Tensor) -> Tensor:
+    left = regression.residuals(targets, weights)
+    return left.mul_(left.square().sum(0) > _NOTHING_LEFT * targets.square().sum(0))
+
+
+def _own_columns(side: Variable, random: np.random.Generator) -> Tensor:
+    if side.is_scaled:
+        return side.rows()
+    return Features(side, random, _MOST_FEATURES, cutoff=0.1)(np.arange(side.n)).double()
+
+
+def _less_its_mean(side: Variable, target: Tensor, left: Tensor) -> Variable:
+    # A discrete column less a smooth mean would be harder to predict, and not easier.
+    if side.is_scaled and (smooth := _is_smooth(target)).any():
+        return Variable(Table(side.table.name, torch.where(smooth, left, target)), None)
+    return side
+
+
+def _ridges(z: Variable, means: _Means, random: np.random.Generator) -> list[Term]:
+    """A function along a direction of z for each side whose residuals still show one."""
+    numbers = z.numbers()
+    if not 2 <= numbers.shape[1] <= ridges.MOST_COLUMNS:
+        return []
+    found = [ridges.ridge(numbers, _leading(left), random) for left in means.left]
+    return [Spline(each, min(most_knots(z.n), 64)) for each in found if each is not None]
 
 
 def _is_smooth(columns: Tensor) -> Tensor:
@@ -143,6 +181,9 @@ def _with_modulation(
     a = first.residuals.float()
     modulated = (a[:, first.columns[0], None][:, :8] * weights[:, None]).flatten(1)
     cells = list(product(first.columns, second.columns))
+    if len(first.columns) == len(second.columns) == len(_SCALES):
+        # Each cell costs the others power, so the narrowest kernels meet only each other.
+        cells = [*product(first.columns[:-1], second.columns[:-1]), cells[-1]]
     cells.append((slice(a.shape[1], a.shape[1] + modulated.shape[1]), second.columns[0]))
     return torch.cat([a, modulated], 1), cells
 

@@ -22,7 +22,9 @@ from hsic_kernels.stats.variable import Variable
 
 METHODS = "auto", "permutation", "features", "gamma"
 MOST_PERMUTED_ROWS = 4096  # Beyond this, "auto" takes features.
-_MOST_ROWS_FOR_THE_STATISTIC = 16384  # Up to here, a test by features has the exact statistic.
+# A test by features has the exact statistic up to so many rows, and so many numbers in x and y.
+_MOST_ROWS_FOR_THE_STATISTIC, _MOST_COPIED = 16384, 1 << 24
+_LONG_PASS = 1e11  # Operations that take a fused pass some seconds. It cannot report its progress.
 _FEWEST_CONDITIONAL_ROWS = 20
 
 
@@ -110,7 +112,7 @@ def independence_test(
     # The gamma test gives the same answer each time, even where it permutes.
     random = np.random.default_rng(0 if seed is None and method == "gamma" else seed)
 
-    if given is not None and np.shape(given)[1:] != (0,):  # No columns are no condition.
+    if given is not None and getattr(given, "shape", ())[1:] != (0,):  # Not with no columns.
         if method not in ("auto", "features"):
             raise ValueError(f"with given, method must be 'auto' or 'features', got {method!r}")
         first.table.check_same_rows(z := Table("given", given))
@@ -139,10 +141,13 @@ class _Unconditional(NamedTuple):
         x, y = self.x, self.y
         exact = "permutation" if x.n <= MOST_PERMUTED_ROWS else "features"
         method = exact if method == "auto" else method
-        if method == "features" and x.n > _MOST_ROWS_FOR_THE_STATISTIC:
+        numbers = x.n * (x.columns + y.columns)
+        if method == "features" and (x.n > _MOST_ROWS_FOR_THE_STATISTIC or numbers > _MOST_COPIED):
             return method, shifts.test(x, y, self.permutations, self.random, self.bar)
         first, second = (side.blocks(self.device, self.backend) for side in (x, y))
         if method == "gamma":
+            if x.n * (numbers + 64 * x.n) > _LONG_PASS:
+                self.bar.show()
             trace = (null := Gamma(first, second)).trace
             pvalue = null.pvalues(np.array([trace]), 1 / (1 + self.permutations)).item()
             if not math.isnan(pvalue):

@@ -28,15 +28,18 @@ class Bar:
 
     def advance(self, amount: float = 1) -> None:
         self._done += amount
+        if monotonic() - self._start >= QUIET_SECONDS:
+            self.show()
         if self._shown:
-            self._shown.update(self._shown.task_ids[0], completed=self._done)
-        elif self._wanted and monotonic() - self._start >= QUIET_SECONDS:
-            self._show()
+            self._shown.update(self._shown.task_ids[0], total=self._total, completed=self._done)
 
-    def _show(self) -> None:
+    def show(self) -> None:
+        """Shows it at once. Until it advances, it only says that work is going on."""
+        if self._shown or not self._wanted:
+            return
         from rich.console import Console
         from rich.progress import Progress
 
         self._shown = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self._shown.add_task(self._name, total=self._total, completed=int(self._done))
+        self._shown.add_task(self._name, total=None)
         self._shown.start()

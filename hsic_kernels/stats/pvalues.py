@@ -5,6 +5,7 @@ import numpy as np
 from hsic_kernels.stats.table import Array
 
 _SKEWNESS = 0.05, 3.0  # The range within which an estimate is believed.
+_LEAST_SPREAD = 0.25  # Of the deviation of all values. Those but the largest may be equal.
 
 
 def of_largest(statistics: Array, tolerance: Array | float) -> float:
@@ -24,13 +25,10 @@ def of_largest(statistics: Array, tolerance: Array | float) -> float:
 
 def _as_normal(statistics: Array) -> Array:
     """The cube root of Wilson and Hilferty, so that the most skewed kind does not always win."""
-    scores = _standardised(statistics)
-    # The largest is left out, since under dependence it is far from the rest.
-    rest = _standardised(np.sort(scores, axis=0)[:-1])
-    skewness = (rest * rest * rest).mean(0).clip(*_SKEWNESS)
+    # The moments leave out each kind's largest value, which under dependence is far from the rest.
+    rest = np.sort(statistics, axis=0)[:-1]
+    mean, deviation = rest.mean(0), np.maximum(rest.std(0), _LEAST_SPREAD * statistics.std(0))
+    scores, rest = (statistics - mean) / deviation, (rest - mean) / deviation
+    squares = (rest * rest).mean(0).clip(min=1e-12)
+    skewness = ((rest * rest * rest).mean(0) / squares**1.5).clip(*_SKEWNESS)
     return np.asarray(6 / skewness * (np.cbrt(1 + scores * skewness / 2) - 1) + skewness / 6)
-
-
-def _standardised(values: Array) -> Array:
-    deviation = values.std(0)
-    return np.asarray((values - values.mean(0)) / np.where(deviation > 0, deviation, 1))

@@ -86,6 +86,10 @@ def is_sparse(x: Any) -> bool:
 
 def _parts(name: str, x: Any) -> Iterator[Part]:
     if hasattr(x, "iloc"):  # pandas
+        dtype, *others = {x.dtype} if x.ndim == 1 else set(x.dtypes) or {None}
+        if not others and isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            yield Part(x.to_numpy().reshape(len(x), x.shape[1] if x.ndim == 2 else 1))
+            return
         for column in [x] if x.ndim == 1 else (column for _, column in x.items()):
             yield _pandas_column(name, column)
     elif hasattr(x, "__arrow_c_stream__") or hasattr(x, "__arrow_c_array__"):  # Arrow and Polars

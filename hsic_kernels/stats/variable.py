@@ -1,6 +1,7 @@
 """One side of a test: its rows as the kernel sees them, and that kernel."""
 
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ ALL = slice(None)
 _MOST_ONE_HOT = 64
 _FARTHEST = 1e15  # In units of a column's spread. It keeps squared distances finite in float32.
 _SPREAD_QUANTILE = 0.8
-_HASHED_AT_ONCE = 1 << 20  # Numbers.
+_AT_ONCE = 1 << 20  # Numbers.
 
 
 class Variable:
@@ -57,11 +58,18 @@ class Variable:
         """The width of the default's rows."""
         return sum(min(p.levels, _MOST_ONE_HOT) or p.values.shape[1] for p in self.table.parts)
 
+    def numbers(self) -> Tensor:
+        """The default's rows, less all categories."""
+        return self._some_parts([not part.levels for part in self.table.parts])
+
     def without_largest_category(self) -> Tensor:
         """The default's rows, less the column with the most categories."""
         largest = np.argmax([part.levels for part in self.table.parts])
-        others = [each.apply(ALL) for i, each in enumerate(self._scalings) if i != largest]
-        return torch.from_numpy(np.hstack(others))
+        return self._some_parts([i != largest for i in range(len(self.table.parts))])
+
+    def _some_parts(self, wanted: list[bool]) -> Tensor:
+        found = [scaling.apply(ALL) for scaling in compress(self._scalings, wanted)]
+        return torch.from_numpy(np.hstack([np.empty((self.n, 0)), *found]))
 
     def blocks(self, device: torch.device, backend: str) -> GramBlocks:
         sigma = fixed_sigma(self.argument, self.kernel, device)
@@ -102,7 +110,7 @@ def row_codes(parts: list[Part]) -> Array:
         values = part.values[rows].astype(np.int64) if whole else part.take(rows)
         return labels.keys(torch.from_numpy(values)[None])
 
-    step = max(_HASHED_AT_ONCE // sum(part.values.shape[1] for part in parts), 1)
+    step = max(_AT_ONCE // sum(part.values.shape[1] for part in parts), 1)
     found = [
         labels.keys(torch.cat([keys(part, slice(top, top + step)) for part in parts], 2))
         for top in range(0, parts[0].values.shape[0], step)
@@ -131,12 +139,12 @@ class _Scaling:
             self._vectors = category_vectors(part.levels, _MOST_ONE_HOT)
             return
         rows = ALL if n <= bandwidth.MOST_ROWS else bandwidth.spread_rows(n).numpy()
-        # Halves, whose differences cannot overflow.
-        sample = np.sort(np.ascontiguousarray(part.take(rows).T) / 2)
-        self._centre = sample[:, sample.shape[1] // 2]
-        gaps = np.sort(np.abs(sample - self._centre[:, None]))
-        place = gaps.shape[1] - 1 - ((gaps > 0).sum(1) * (1 - _SPREAD_QUANTILE)).astype(int)
-        spread = gaps[np.arange(len(gaps)), place]
+        sample, step = part.values[rows], max(_AT_ONCE // min(n, bandwidth.MOST_ROWS), 1)
+        found = [
+            _centre_and_spread(Part(sample[:, left : left + step]).take(ALL))
+            for left in range(0, sample.shape[1], step)
+        ]
+        self._centre, spread = np.hstack(found)
         if rows is not ALL and not spread.all():  # The sample may have missed a rare value.
             ends = [part.values.min(0), part.values.max(0)]
             low, high = (np.ravel(e.toarray() if is_sparse(e) else e) / 2 for e in ends)
@@ -152,3 +160,12 @@ class _Scaling:
         with np.errstate(over="ignore"):
             values /= self._spread
         return values.clip(-_FARTHEST, _FARTHEST, out=values)
+
+
+def _centre_and_spread(values: Array) -> Array:
+    """(2, columns). They are those of half the values, whose differences cannot overflow."""
+    ordered = np.sort(np.ascontiguousarray(values.T) / 2)
+    centre = ordered[:, len(values) // 2]
+    gaps = np.sort(np.abs(ordered - centre[:, None]))
+    place = len(values) - 1 - ((gaps > 0).sum(1) * (1 - _SPREAD_QUANTILE)).astype(int)
+    return np.stack([centre, gaps[np.arange(len(gaps)), place]])
