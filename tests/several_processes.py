@@ -92,6 +92,7 @@ def _cases():
     wild = hard_inputs.pair(hard_inputs.collapsed_with_one_wild_row, 200, 6)[:2]
     sigma, batch = torch.tensor(3.0), x + randn(3, 200, 6)
     labels = (x[:, 0] > 0).long()
+    wide = randn(200, 70, seed=3)
     noisy = labels + (y[:, 1] > 1)
     hot = torch.eye(2)[labels]
     # Orthogonal to x but for a remainder, so the value is far below its terms.
@@ -122,6 +123,7 @@ def _cases():
             "cka", "tiles", *wild, partial(IMQ, 3.0), unbiased=True, passes=2
         ),
         "mmd": Case("mmd", "tiles", x[:130], y[:90] + 0.5),
+        "mmd near zero": Case("mmd", "tiles", wide, wide + 0.03 * randn(200, 70, seed=4), passes=2),
         "unbiased mmd": Case("mmd", "tiles", x[:130], y[:90] + 0.5, IMQ, sigma, unbiased=True),
         "members": Case("hsic", "members", batch[:, :40], y[:40], IMQ, sigma),
         "members' sigmas": Case("cka", "members", batch, batch.sin(), IMQ, 3 + randn(3) / 4),
@@ -142,6 +144,7 @@ LOSSES = {
     "classes": ({"kernel": Gaussian()}, 70 + 9, "classes"),
     "tiles of the kept sum": ({"keep_sum": True}, 70, "tiles"),
     "tiles of sampled classes": ({"classes_per_step": 2}, 2 * 70, "tiles"),
+    "tiles under the median rule": ({"kernel": Gaussian()}, 70, "tiles"),
     "learned sigma": ({"kernel": IMQ(nn.Parameter(torch.tensor(2.0)))}, 70, "classes"),
     "hsic": (None, 140, "tiles"),
 }

@@ -21,13 +21,19 @@ from hsic_kernels.sharing.group import Peers
 
 
 def divided_medians(spec: Spec, inputs: Inputs) -> list[int]:
-    """How many there are of x and of y. For a single median, each process may as well search."""
+    """How many there are of x and of y.
+
+    Even a single one is left to one process. The ranges' gradients of sigma may cancel almost
+    entirely, as for MMD near 0, so they must be added before they go through it in float32.
+    """
     kernels = spec.kernel_x, spec.kernel_y
     counts = [
         len(inputs[side]) if kernel.metric == "distance" and inputs[2 + side] is None else 0
         for side, kernel in enumerate(kernels)
     ]
-    return counts if sum(counts) > 1 and spec.mode != "class_mean" else [0, 0]
+    if spec.mode == "class_mean":  # It takes only one sigma as a tensor.
+        return [1 if counts[0] == 1 else 0, 0]
+    return counts
 
 
 class _Search(NamedTuple):
