@@ -94,7 +94,7 @@ def test_groups_of_equal_rows_have_the_moments_of_those_rows():
     found = []
     for data, weights in (x, counts), (rows, torch.ones(1, 11).double()):
         centred = tails.centre_groups(reference.gram(data, Gaussian(1.0))[None], weights, 11)
-        found.append(tails.moments(centred, weights)[:4])
+        found.append(tails.moments(centred, weights, torch.tensor([4]))[:4])
     np.testing.assert_allclose(*found, rtol=1e-10)
     assert found[0][3].item() == pytest.approx((centred[0] @ centred[0] @ centred[0]).trace())
 
@@ -127,6 +127,18 @@ def test_rare_flags_that_never_coincide_are_no_evidence(method, n, ones):
     x, y = np.zeros((2, n))
     x[:ones] = y[-ones:] = 1
     assert independence_test(x, y, method=method, permutations=99, seed=0).pvalue > 0.5
+
+
+@pytest.mark.parametrize("n", [60, 300])
+@pytest.mark.parametrize("shares", [(1, 1), (1, 15), (3, 3), (6, 15), (15, 15)])
+def test_gamma_never_exaggerates_a_table_of_two_flags(n, shares):
+    first, second = (share * n // 30 for share in shares)
+    flags = (torch.arange(n)[:, None] < ones for ones in (first, second))
+    null = Gamma(*(gram_blocks(flag, Linear()) for flag in flags))
+    both = np.arange(first + 1)
+    squares, chances = (both - first * second / n) ** 2, stats.hypergeom.pmf(both, n, first, second)
+    exact = (squares >= squares[:, None] - 1e-9) @ chances
+    assert not (null.pvalues(squares, 0.001) < exact / 1.5).any()
 
 
 def test_gamma_permutes_three_ones_against_twenty_classes():

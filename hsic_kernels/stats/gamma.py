@@ -1,6 +1,7 @@
 """A test from one fused pass, with the approximate null distribution of tails.py."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -36,11 +37,13 @@ class Gamma:
         variance = tails.variance(n, (norms / unit) ** 2, (diagonal_norms / unit) ** 2)
         self.deviation = unit * math.sqrt(variance)
 
-        grams, counts, sampled = map(torch.stack, zip(*map(_sample, (x, y), uneven), strict=True))
+        samples = zip(*map(_sample, (x, y), uneven), strict=True)
+        grams, counts, levels, sampled = map(torch.stack, samples)
         centred = tails.centre_groups(grams, counts, n)
         # Fourth powers of a kernel in the user's units could overflow.
         sizes = torch.maximum(centred.abs().amax((1, 2)), sampled.abs().amax(1)).clamp(min=1e-300)
-        sums = tails.moments(centred.div_(sizes[:, None, None]), counts, sampled / sizes[:, None])
+        centred /= sizes[:, None, None]
+        sums = tails.moments(centred, counts, levels, sampled / sizes[:, None])
         seen = tails.variance(n, sums.squares.prod(), sums.diagonal_squares.prod())
         # If the sample's variance is far from the true one, a few pairs carry it.
         if 1 / 3 < seen * (float(sizes.prod()) / self.deviation) ** 2 < 3:
@@ -56,22 +59,35 @@ class Gamma:
         return tails.tail(scores, self._n, self.moments.at(0), self.moments.at(1), floor)
 
 
-def _sample(x: GramBlocks, uneven: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The Gram matrix of some rows, how many rows each stands for, and their part of `uneven`."""
-    n = len(uneven)
-    size = min(n, max(SAMPLE_ROWS[0], min(n // 16, SAMPLE_ROWS[1])))
-    if size == n:
-        return x.block(slice(0, n), slice(0, n)), torch.ones_like(uneven), uneven
-    rows, counts = representatives(uneven, size)
-    data = x.x[:, rows]
-    some = GramBlocks(
-        data[:, :, rows] if x.kernel == PRECOMPUTED else data, x.kernel, x.sigma, x.backend_name
-    )
-    gram = without_self_pairs(some.block(slice(0, size), slice(0, size)), counts)
-    return gram, counts, uneven[rows]
+def _sample(x: GramBlocks, uneven: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """What `summarise` gives, and those rows' part of `uneven`."""
+
+    def gram_of(rows: Tensor) -> Tensor:
+        some, span = x, slice(0, len(rows))
+        if len(rows) < len(uneven):
+            data = x.x[:, rows][:, :, rows] if x.kernel == PRECOMPUTED else x.x[:, rows]
+            some = GramBlocks(data, x.kernel, x.sigma, x.backend_name)
+        return some.block(span, span)
+
+    size = max(SAMPLE_ROWS[0], min(len(uneven) // 16, SAMPLE_ROWS[1]))
+    gram, counts, levels, rows = summarise(gram_of, uneven, size)
+    return gram, counts, levels, uneven[rows]
 
 
-def representatives(leverage: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def summarise(
+    gram_of: Callable[[Tensor], Tensor], leverage: Tensor, size: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Takes up to `size` rows. Returns their Gram matrix, how many rows each stands for, how many
+    of them differ, and their numbers.
+    """
+    rows, counts = torch.arange(len(leverage), device=leverage.device), torch.ones_like(leverage)
+    if is_sample := size < len(leverage):
+        rows, counts = _representatives(leverage, size)
+    levels = tails.count_levels(gram := gram_of(rows))
+    return _without_self_pairs(gram, counts) if is_sample else gram, counts, levels, rows
+
+
+def _representatives(leverage: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """`size` rows, and how many each stands for. Those of most leverage stand for themselves."""
     n, own = len(leverage), size // 4
     # Shuffled first, since ties would otherwise leave the rows in the user's order.
@@ -82,7 +98,7 @@ def representatives(leverage: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return order[(counts.cumsum(0) - counts / 2).long()], counts
 
 
-def without_self_pairs(gram: Tensor, counts: Tensor) -> Tensor:
+def _without_self_pairs(gram: Tensor, counts: Tensor) -> Tensor:
     """Gives the diagonal the values that centring takes to 0.
 
     A sampled row stands for others, which are not as like each other as it is like itself.

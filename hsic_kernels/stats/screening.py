@@ -107,12 +107,13 @@ class _Target:
         left = float(estimator.value(whole - own @ own, -own, -own)) / estimator.scale
         self.squares = left if left > 1e-10 * whole else 0.0  # Of its U, as in tails.py.
 
-        if n <= _TARGET_SAMPLE:
-            gram, counts = features @ features.T, torch.ones_like(own)
-        else:
-            rows, counts = gamma.representatives(own, _TARGET_SAMPLE)
-            gram = gamma.without_self_pairs(features[rows] @ features[rows].T, counts)
-        self.moments = tails.moments(tails.centre_groups(gram[None], counts[None], n), counts[None])
+        gram, counts, levels, _ = (
+            each[None]
+            for each in gamma.summarise(
+                lambda rows: features[rows] @ features[rows].T, own, _TARGET_SAMPLE
+            )
+        )
+        self.moments = tails.moments(tails.centre_groups(gram, counts, n), counts, levels)
 
     def compare(self, lot: bins.Binned, gram: Tensor, floor: float) -> tuple[Array, Array]:
         """The scores, and the p-values with NaN for those that have to be permuted."""
@@ -122,7 +123,7 @@ class _Target:
         features, own = sums[:, :, :-1], sums[:, :, -1]
         product = (centred @ features).mul_(features).sum((1, 2))
         product -= (centred.diagonal(0, 1, 2) * own).sum(1)
-        moments = tails.moments(centred, counts)
+        moments = tails.moments(centred, counts, (counts > 0).sum(1))
         if not np.isfinite(moments.squares).all():
             raise ValueError("the kernel's values overflow float64; scale X down")
         varies = moments.squares > 0

@@ -25,6 +25,7 @@ _FEWEST_ROWS = 20
 _MOST_ERROR = 0.4
 # and while single rows and pairs add less than this to T's skewness, and to its kurtosis.
 _MOST_LUMPINESS = 0.6
+_SMALL_TABLE = 6  # Degrees of freedom.
 
 
 class Moments(NamedTuple):
@@ -39,6 +40,7 @@ class Moments(NamedTuple):
     diagonal_cubes: Array
     squares_by_diagonal: Array  # The sum of U[i, j]² u[i].
     quadratic: Array  # uᵀUu
+    levels: Array  # How many different rows there are.
 
     def at(self, index: int | Array) -> "Moments":
         return Moments(*(np.atleast_1d(field[index]) for field in self))
@@ -61,7 +63,9 @@ def centre_groups(gram: Tensor, counts: Tensor, n: int) -> Tensor:
     return centred if real.all() else centred.mul_(real[:, None, None])
 
 
-def moments(centred: Tensor, counts: Tensor, diagonal: Tensor | None = None) -> Moments:
+def moments(
+    centred: Tensor, counts: Tensor, levels: Tensor, diagonal: Tensor | None = None
+) -> Moments:
     """Of U from `centre_groups`, and of u, (batch, groups), if the diagonal counts."""
 
     def rows(matrix: Tensor, weights: Tensor = counts) -> Tensor:
@@ -86,7 +90,13 @@ def moments(centred: Tensor, counts: Tensor, diagonal: Tensor | None = None) -> 
             u * (rows(centred, counts * u) - inside * u),
         ]
     )
-    return Moments(*(sums * counts).sum(2).cpu().numpy())
+    return Moments(*(sums * counts).sum(2).cpu().numpy(), levels.cpu().numpy())
+
+
+def count_levels(gram: Tensor) -> Tensor:
+    """How many different rows one Gram matrix has, but for rounding."""
+    marks = (gram @ torch.arange(len(gram)).to(gram).square().sin()).sort().values
+    return 1 + (marks.diff() > 1e-6 * (marks[-1] - marks[0])).sum()
 
 
 def variance(n: int, squares: Array | float, diagonal_squares: Array | float) -> Array:
@@ -151,6 +161,7 @@ def tail(score: Array, n: int, x: Moments, y: Moments, floor: float) -> Array:
         weight = (2 * x.triangles * y.triangles / n**3 / deviation**3).clip(0, 0.5**0.5)
         above = np.maximum(score, 0)
         error = lumps * above**3 / (6 * (1 + 4 * weight**2) * (1 + 8 * weight**2))
+        error = error + _lattice_error(above, n, x, y)
         holds = (error < _MOST_ERROR) & (np.maximum(lumps, kurtosis) < _MOST_LUMPINESS)
 
         # Bennett's inequality says how much less a score counts if it comes in jumps of this size.
@@ -160,6 +171,16 @@ def tail(score: Array, n: int, x: Moments, y: Moments, floor: float) -> Array:
         pvalue, _ = _gamma_plus_normal(score, skewness, share)
         _, cautious = _gamma_plus_normal(discounted, skewness, share)
     return np.where(holds, pvalue, np.where(cautious < floor, cautious, np.nan))
+
+
+def _lattice_error(score: Array, n: int, x: Moments, y: Moments) -> Array:
+    """A small table of counts gives T few values. A smooth tail misses half of each step."""
+    # For a flag with a share p of ones, this is 1 / (p (1 - p)).
+    first, second = (n * np.sqrt(side.fourths) / side.squares + 3 for side in (x, y))
+    freedom = (x.levels - 1) * (y.levels - 1)
+    slope = np.sqrt(1 + 2**0.5 * score) + 0.5  # Of the logarithm of a normal tail.
+    error = slope * np.sqrt(first * second / n) / (2 * freedom)
+    return np.where(freedom <= _SMALL_TABLE, np.nan_to_num(error, nan=np.inf), 0)
 
 
 def _top_ratio(x: Moments) -> Array:
