@@ -1,6 +1,8 @@
 """The linear route beside plain float32 PyTorch, which takes covariances or Gram matrices."""
 
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 
 import pytest
@@ -91,7 +93,9 @@ def compare(
 
 @each_pass
 @each_estimator
-@pytest.mark.parametrize(("n", "d"), [(20_000, 256), (50_000, 64), (200_000, 64), (2_000, 100)])
+@pytest.mark.parametrize(
+    ("n", "d"), [(20_000, 256), (50_000, 64), (200_000, 64), (2_000, 100), (500_000, 1)]
+)
 def test_cka(
     report: Report,
     rounds: int,
@@ -138,3 +142,27 @@ def test_pairwise_cka(
     )
     name = f"{'un' * unbiased}biased pairwise_cka, n = {n}, widths {first} and {second}"
     report(compare(name, functions, xs * backward, rounds, device))
+
+
+@pytest.mark.parametrize("wild", [1e3, 1e9])
+def test_a_wild_row(report: Report, device: torch.device, wild: float) -> None:
+    x, y = layers_of(50_000, [64, 64], 1, device)
+    x[77] = wild
+    seconds = statistics.median(clock.repeat(lambda: cka(x, y, unbiased=True), device, 0.3))
+    errors = [
+        float(value / cka(x.double(), y.double(), unbiased=True) - 1)
+        for value in (cka(x, y, unbiased=True), by_covariances([x], [y], True))
+    ]
+    assert abs(errors[0]) < 1e-5
+    report(f"a row of {wild:g}, (50000, 64): {seconds * 1e3:.1f} ms; errors {errors}")
+
+
+def test_memory(report: Report) -> None:
+    rows, columns = 200_000, 128
+    options = "--task", "cka", "--rows", str(rows), "--columns", str(columns)
+    peak = float(
+        subprocess.check_output([sys.executable, "-m", "benchmarks.peak_memory", *options])
+    )
+    gradients = 2 * rows * columns * 4 / 2**20
+    assert peak > gradients
+    report(f"unbiased cka, ({rows}, {columns}): {peak - gradients:.0f} MiB beyond the gradients")

@@ -99,6 +99,9 @@ def test_the_linear_route_agrees_with_the_cpu(name):
         x, y = (t.to(device).requires_grad_() for t in randn(2, 3000, 4))
         values = cka(x, x + y, unbiased=True, backend=backend)
         values = values + pairwise_cka([x, y.relu()], [x + y], backend=backend)
+        values = values + pairwise_cka(
+            [x.view(30, -1), y.view(30, -1)], [(x + y).view(30, -1)], backend=backend
+        )
         return [t.cpu() for t in (values, *torch.autograd.grad(values.sum(), (x, y)))]
 
     for got, expected in zip(results(name, DEVICE), results("cpp", "cpu"), strict=True):

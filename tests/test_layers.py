@@ -10,7 +10,7 @@ from helpers import TOLERANCES, assert_close, randn, use_backend, value_and_grad
 from hsic_kernels import pairwise_cka, reference
 from hsic_kernels.backends.native import loader
 from hsic_kernels.backends.native.cpu import CppBackend
-from hsic_kernels.backends.torch import TorchBackend
+from hsic_kernels.backends.torch import TorchBackend, covariance
 from hsic_kernels.core.spec import LINEAR, Spec
 from hsic_kernels.similarity import linear, pairwise
 
@@ -18,13 +18,14 @@ each_estimator = pytest.mark.parametrize("unbiased", [False, True], ids=["biased
 ROUTES = [f"{name}-{way}" for name in loader.instruction_sets() for way in ("covariances", "grams")]
 
 
-@pytest.fixture(params=[*ROUTES, "torch-covariances"])
+@pytest.fixture(params=[*ROUTES, "torch-covariances", "torch-grams"])
 def route(request, monkeypatch, poisoned):
     """The name of a back end that takes one algorithm whatever it costs, and no pair by itself."""
     where, algorithm = request.param.split("-")
     name, backend = ("torch", TorchBackend()) if where == "torch" else ("cpp", CppBackend(where))
     backend.covariance_overhead = math.inf if algorithm == "grams" else -math.inf
     use_backend(monkeypatch, name, backend)
+    monkeypatch.setitem(covariance.SPAN_NUMBERS, "cpu", 1)
     monkeypatch.delattr(pairwise, "_pair_by_pair")
     return name
 
@@ -161,6 +162,17 @@ def test_every_way_to_the_gradients_gives_the_same_bits(monkeypatch, n):
     checkpointed = torch.utils.checkpoint.checkpoint(function, *layers, use_reentrant=False)
     for again in value, compiled, checkpointed:
         assert all(map(torch.equal, torch.autograd.grad(again, layers), expected))
+
+
+@pytest.mark.parametrize(("n", "algorithm"), [(64, "grams"), (50_000, "covariances")])
+def test_a_gpu_is_never_waited_for(n, algorithm):
+    """Nothing can be read back from the meta device, or mixed with a tensor on the CPU."""
+    layers = torch.empty(3, n, 100, device="meta", dtype=torch.bfloat16).unbind()
+    plan = linear.plan_for(Spec("cka", LINEAR, LINEAR, True, "auto"), layers[:2], layers[2:], True)
+    assert plan.problem.algorithm == algorithm
+    workspace = plan.forward(layers, matrix := torch.empty(2, 1, device="meta"))
+    found = plan.backward(layers, [True, False, True], workspace, matrix)
+    assert [x is not None and x.shape == (n, 100) for x in found] == [True, False, True]
 
 
 def test_channels_last_images_are_not_copied():

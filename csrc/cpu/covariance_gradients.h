@@ -56,11 +56,11 @@ class CovarianceGradients {
 
   struct Target {
     Index layer;
-    double unit = 0;            // Its factors are divided by this, to keep them in range.
-    double terms = 0;           // No less than the sum of the squares of its terms.
-    std::vector<Index> starts;  // Of each link's packed factor.
+    double unit = 0;                 // Its factors are divided by this, to keep them in range.
+    double terms = 0;                // No less than the sum of the squares of its terms.
+    std::vector<Index> starts = {};  // Of each link's packed factor.
     // What flows through the diagonals: row i gets own[i] times itself, less the mean of that.
-    std::vector<double> own, means;
+    std::vector<double> own = {}, means = {};
   };
 
   double weight_of(Index p) const { return plan_.gradient_factor(p, weights_[p]); }

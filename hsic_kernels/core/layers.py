@@ -20,7 +20,7 @@ class LayerProblem(NamedTuple):
     unbiased: bool
     dtype: torch.dtype  # float32 or float64: of the result.
     device: torch.device
-    # "grams" stores each input's Gram matrix. It is only for CKA, on a back end's own route.
+    # "grams" stores each input's Gram matrix. It is only for the pairs of `pairwise_cka`.
     algorithm: Literal["covariances", "grams"] = "covariances"
 
     @classmethod

@@ -12,6 +12,7 @@ from hsic_kernels.backends import base
 from hsic_kernels.backends.base import Backend, Workspace
 from hsic_kernels.backends.layers import LayerProgram
 from hsic_kernels.backends.torch.covariance import TorchLayers
+from hsic_kernels.backends.torch.grams import TorchGrams
 from hsic_kernels.core.layers import LayerProblem
 from hsic_kernels.core.spec import LINEAR, NO_GRADIENTS, Inputs, Spec, promoted_type
 from hsic_kernels.engine import linear, plan
@@ -21,6 +22,9 @@ from hsic_kernels.similarity import sums
 # Stored Gram matrices may take as much memory as the layers, or as sums.BLOCK_BYTES. They may take
 # so many times that if they spare a backward pass its work on each pair.
 _ROOM_FOR_GRADIENTS = 4
+# PyTorch's matrices are float64, which many GPUs are slow at. Up to so many multiply-adds for each
+# pair, they should still cost less than the launches of that pair's own backward pass.
+_MOST_WORK_OFF_THE_CPU = 1 << 28
 
 
 def is_linear(spec: Spec) -> bool:
@@ -49,11 +53,15 @@ def choose(backend: Backend, problem: LayerProblem, differentiated: bool) -> Lay
     if linear.covariances_cost_less(problem, backend):
         return problem
     n, operands = problem.n, problem.operands
-    stored = len(operands) * n * (n + 64) // 2 * problem.dtype.itemsize
     room = max(sums.BLOCK_BYTES, sum(n * x.d * x.dtype.itemsize for x in operands))
-    if backend.has_linear_route and stored <= room * (_ROOM_FOR_GRADIENTS if differentiated else 1):
-        return problem._replace(algorithm="grams")
-    return None
+    room *= _ROOM_FOR_GRADIENTS if differentiated else 1
+    if backend.has_linear_route:
+        fits = len(operands) * n * (n + 64) // 2 * problem.dtype.itemsize <= room
+    else:
+        work = n * n * sum(x.d for x in operands) / len(problem.pairs)
+        is_quick = problem.device.type == "cpu" or work <= _MOST_WORK_OFF_THE_CPU
+        fits = differentiated and is_quick and 3 * len(operands) * n * n * 8 <= room
+    return problem._replace(algorithm="grams") if fits else None
 
 
 class LayerPlan:
@@ -67,7 +75,8 @@ class LayerPlan:
         layers: Sequence[Tensor],
     ) -> None:
         self.problem, self._copies = problem, copies
-        self.program: LayerProgram = backend.compile_layers(problem) or TorchLayers(problem)
+        by_pytorch = TorchGrams if problem.algorithm == "grams" else TorchLayers
+        self.program: LayerProgram = backend.compile_layers(problem) or by_pytorch(problem)
         self._extents = [plan.extent(x) for x in layers]
 
     def prepare(self, layers: Sequence[Tensor]) -> list[Tensor]:

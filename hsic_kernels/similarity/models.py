@@ -98,6 +98,8 @@ def compare_models(
         for batch in each:
             _add(metric, _record(passes, batch, mask, tokens))
     names = _name(models[0]), _name(models[1])
+    if names[0] == names[1] and models[0] is not models[1]:
+        names = f"{names[0]} (model_x)", f"{names[1]} (model_y)"
     return _finish(metric, (first, second), names, all_processes, process_group)
 
 

@@ -28,6 +28,10 @@ _LEAST_ROWS = 256
 _NOTHING_LEFT = 1e-13
 
 
+def span_numbers(device: torch.device) -> int:
+    return SPAN_NUMBERS["cpu" if device.type == "cpu" else "other"]
+
+
 def covariance_program(problem: Problem) -> PairProgram:
     return PairProgram(problem, TorchLayers(LayerProblem.of(problem)))
 
@@ -103,9 +107,8 @@ class TorchLayers(LayerProgram):
         self._classes = [x.members if problem.mode == "class_mean" else 1 for x in operands]
         self._classes[0] = 1
         shapes = [(x.members // c, x.d * c) for x, c in zip(operands, self._classes, strict=True)]
-        numbers = SPAN_NUMBERS["cpu" if problem.device.type == "cpu" else "other"]
         each_row = sum(m * (d + BLOCK * self._robust) for m, d in shapes)
-        height = max(numbers // each_row, _LEAST_ROWS)
+        height = max(span_numbers(problem.device) // each_row, _LEAST_ROWS)
         if self._robust:  # It holds a covariance for each span.
             height = max(height, 8 * max(d for _, d in shapes))
         self._spans = [slice(top, min(top + height, n)) for top in range(0, n, height)]
