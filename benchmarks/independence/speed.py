@@ -1,5 +1,6 @@
 """Times, each beside what one would use in its place, and peak memory."""
 
+import ctypes
 import re
 import time
 from pathlib import Path
@@ -33,6 +34,8 @@ def with_memory(function):
     def mebibytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", status.read_text())[1]) / 1024
 
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # Memory that earlier calls have freed would hide what this one takes.
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the earlier peak.
     before, taken = mebibytes("VmRSS"), seconds(function, 1)
     return f"{taken:.2g} s, {mebibytes('VmHWM') - before:.0f} MiB"
@@ -40,7 +43,7 @@ def with_memory(function):
 
 def compare(name, ours, rival, theirs, rounds=1):
     mine, other = seconds(ours), seconds(theirs, rounds)
-    row(name, f"{mine:.2g} s", f"{rival}: {other:.2g} s", f"{other / mine:.2g}")
+    row(name, f"{mine:.2g} s", f"{rival}: {other:.2g} s", f"{other / mine:.3g}")
 
 
 def exact(random):
@@ -51,7 +54,7 @@ def exact(random):
 
 def million(random, columns):
     x, y = random.normal(size=(2, 1_000_000, columns))
-    row(f"n = 1,000,000, {columns} columns", with_memory(lambda: independence_test(x, y)), "", "")
+    row(f"n = 1,000,000, d = {columns}", with_memory(lambda: independence_test(x, y)), "", "")
 
 
 def given(random):
@@ -63,14 +66,14 @@ def given(random):
         data, rest = np.column_stack([x, y, z])[:2000], range(2, 2 + columns)
         for name in "kci", "rcit":
             compare(
-                f"n = 2,000, given {columns} columns",
+                f"n = 2,000, given d = {columns}",
                 lambda data=data: independence_test(data[:, 0], data[:, 1], given=data[:, 2:]),
                 name.upper(),
                 lambda data=data, name=name, rest=rest: CIT(data, name)(0, 1, rest),
                 1 if name == "kci" else 3,
             )
         taken = with_memory(lambda x=x, y=y, z=z: independence_test(x, y, given=z))
-        row(f"n = 100,000, given {columns} columns", taken, "", "")
+        row(f"n = 100,000, given d = {columns}", taken, "", "")
 
 
 def scores(random):

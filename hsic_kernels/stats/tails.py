@@ -90,7 +90,7 @@ def moments(
             u * (rows(centred, counts * u) - inside * u),
         ]
     )
-    return Moments(*(sums * counts).sum(2).cpu().numpy(), levels.cpu().numpy())
+    return Moments._make([*(sums * counts).sum(2).cpu().numpy(), levels.cpu().numpy()])
 
 
 def count_levels(gram: Tensor) -> Tensor:
