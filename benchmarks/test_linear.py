@@ -93,9 +93,7 @@ def compare(
 
 @each_pass
 @each_estimator
-@pytest.mark.parametrize(
-    ("n", "d"), [(20_000, 256), (50_000, 64), (200_000, 64), (2_000, 100), (500_000, 1)]
-)
+@pytest.mark.parametrize(("n", "d"), [(20_000, 256), (50_000, 64), (2_000, 100), (500_000, 1)])
 def test_cka(
     report: Report,
     rounds: int,

@@ -43,7 +43,7 @@ class Replay(nn.Module):
             tap(output)
 
 
-@pytest.mark.parametrize("rows", [16, 32, 64])
+@pytest.mark.parametrize("rows", [16, 32])
 @pytest.mark.parametrize("name", models.CASES)
 def test_what_follows_the_forward_passes(report: Report, rounds: int, name: str, rows: int) -> None:
     case = models.load(name, rows)
