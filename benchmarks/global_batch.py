@@ -1,9 +1,8 @@
 """Times forward plus backward of a global batch, beside one process on the same rows.
 
-    torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m benchmarks.global_batch
-
-Each process has one thread, or with --device=cuda one GPU. The contenders take turns, and a call
-ends when its slowest process has. "repeated" gathers the rows and has each do all the work.
+Start it with torchrun, as docs/distributed.md shows. Each process has one thread, or with
+--device=cuda one GPU. The contenders take turns, and a call ends when its slowest process has.
+"repeated" gathers the rows and has each do all the work.
 """
 
 import math
