@@ -30,8 +30,8 @@ LIBRARY = torch.library.Library("hsic_kernels", "DEF")
 INPUTS_SCHEMA = "Tensor x, Tensor? y, Tensor? sigma_x, Tensor? sigma_y"
 
 
-def _register(schema: str, function: Operator, key: str) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _register(schema: str, function: Operator, key: str, *tags: torch.Tag) -> Any:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, function, key)
     return getattr(torch.ops.hsic_kernels, name).default
 
@@ -42,12 +42,12 @@ def composite(schema: str) -> Callable[[Operator], Operator]:
     return lambda function: cast(Operator, _register(schema, function, "CompositeImplicitAutograd"))
 
 
-def opaque(schema: str) -> Callable[[Operator], Operator]:
+def opaque(schema: str, *tags: torch.Tag) -> Callable[[Operator], Operator]:
     """Defines an operator from a function whose first argument says whether the data is real."""
 
     def define(function: Operator) -> Operator:
         real = retrying(partial(function, True))
-        operator = _register(schema, real, "CompositeExplicitAutograd")
+        operator = _register(schema, real, "CompositeExplicitAutograd", *tags)
         torch.library.register_fake(operator, partial(function, False), lib=LIBRARY)
         return cast(Operator, operator)
 

@@ -20,8 +20,12 @@ from hsic_kernels.sharing import agreement, group
 from hsic_kernels.sharing.group import Peers
 
 
-def collective(schema: str) -> Callable[[Operator], Operator]:
-    """As `opaque`, for an operator that all processes must reach in the same order."""
+def collective(schema: str, waits: bool = False) -> Callable[[Operator], Operator]:
+    """As `opaque`, for an operator that all processes must reach in the same order.
+
+    One that `waits` for the device cannot be a part of a CUDA graph.
+    """
+    tags = (torch.Tag.cudagraph_unsafe,) * waits
 
     def define(function: Operator) -> Operator:
         untraced: list[Operator] = []
@@ -33,14 +37,14 @@ def collective(schema: str) -> Callable[[Operator], Operator]:
                 untraced.append(torch.compiler.disable(function))
             return (untraced[0] if untraced else function)(*arguments)
 
-        operator = opaque(schema)(call)
+        operator = opaque(schema, *tags)(call)
         private.keep_in_order(LIBRARY, f"{LIBRARY.ns}::{schema.partition('(')[0]}")
         return operator
 
     return define
 
 
-@collective("compare(Tensor like, SymInt[] description, str group) -> Tensor")
+@collective("compare(Tensor like, SymInt[] description, str group) -> Tensor", waits=True)
 def compare(real: bool, like: Tensor, description: Sequence[int], name: str) -> Tensor:
     """Returns the descriptions of all processes' tensors, which differ only in rows."""
     if real:

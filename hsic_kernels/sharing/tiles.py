@@ -31,7 +31,10 @@ def _parse(call: Sequence[Any]) -> tuple[Spec, Inputs, Peers]:
     return Spec.unflatten(call[5:]), Inputs(*call[1:5]), Peers.named(call[0])
 
 
-@collective(f"range_forward(SymInt? capacity, bool[4] needs, {_CALL}) -> (Tensor, Tensor, Tensor)")
+@collective(
+    f"range_forward(SymInt? capacity, bool[4] needs, {_CALL}) -> (Tensor, Tensor, Tensor)",
+    waits=True,
+)
 def _forward(
     real: bool, capacity: int | None, needs: Sequence[bool], *call: Any
 ) -> tuple[Tensor, ...]:
@@ -52,7 +55,8 @@ def _forward(
 
 @collective(
     f"range_backward(Tensor grad_output, Tensor kept, Tensor state, bool[4] needs, {_CALL}) "
-    "-> Tensor[]"
+    "-> Tensor[]",
+    waits=True,
 )
 def _backward(
     real: bool, grad_output: Tensor, kept: Tensor, state: Tensor, needs: Sequence[bool], *call: Any
