@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from benchmarks.independence.conditional import CONFOUNDERS, EDGES, known_graph, sample
+from benchmarks.independence.conditional import EDGES, known_graph, sample
 from hsic_kernels import (
     Delta,
     Distance,
@@ -52,7 +52,10 @@ def heavy(random, in_z):
 
 
 NULLS = {
-    **{name: lambda random, name=name: sample(random, name, 200, 1) for name in CONFOUNDERS},
+    **{
+        name: lambda random, name=name: sample(random, name, 200, 1)
+        for name in ("Distorted", "Spread", "Rough")
+    },
     "a ridge": lambda random: sample(random, "Rough, joint", 200, 3),
     "outliers that z explains": lambda random: heavy(random, 1),
     "outliers in the noise": lambda random: heavy(random, 0),

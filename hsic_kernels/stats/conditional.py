@@ -5,8 +5,8 @@ once both have lost their means given z (Daudin, 1980). The functions are kernel
 come from a regression, and the statistics are squared norms of the residuals' cross-covariances.
 
 A bias in those is the product of the errors of two regressions. So x first loses its own fitted
-mean, which changes nothing about the question. With additive noise that leaves the features nothing
-to be predicted by. For other noise, functions of that fitted mean join the second regression.
+mean and spread, which changes nothing about the question. If z sets only those, the features have
+nothing left to be predicted by. Otherwise, functions of the fitted mean help the second regression.
 """
 
 import math
@@ -54,7 +54,8 @@ def test(
     means = _Means.fit(regression, [_own_columns(side, random) for side in (x, y)])
     if terms and (more := _ridges(z, means, random)):
         means = _Means.fit(regression := regression.with_terms(more), means.targets)
-    variables = list(map(_less_its_mean, (x, y), means.targets, means.left))
+    noises = _evenly_spread(regression, means.left)
+    variables = list(map(_as_noise, (x, y), means.targets, noises))
 
     maps = [Features(side, random, _width(side), _SCALES, cutoff=0.02) for side in variables]
     targets = [each(everything).double() for each in maps]
@@ -141,7 +142,18 @@ def _own_columns(side: Variable, random: np.random.Generator) -> Tensor:
     return Features(side, random, _MOST_FEATURES, cutoff=0.1)(np.arange(side.n)).double()
 
 
-def _less_its_mean(side: Variable, target: Tensor, left: Tensor) -> Variable:
+def _evenly_spread(regression: Regression, residuals: list[Tensor]) -> list[Tensor]:
+    """Each over its fitted size given z, so that the noisiest rows do not drown the rest."""
+    sizes = (both := torch.cat(residuals, 1)).abs()
+    logs = (sizes + sizes.median(0).values.clamp(min=1e-150) / 2).log()
+    products = regression.project(logs)
+    weights = regression.weights(products, regression.penalties(logs, products))
+    fitted = regression.centred(logs) - regression.residuals(logs, weights)
+    even = both / fitted.clamp(-3, 3).exp()
+    return list(even.split([each.shape[1] for each in residuals], 1))
+
+
+def _as_noise(side: Variable, target: Tensor, left: Tensor) -> Variable:
     # A discrete column less a smooth mean would be harder to predict, and not easier.
     if side.is_scaled and (smooth := _is_smooth(target)).any():
         return Variable(Table(side.table.name, torch.where(smooth, left, target)), None)

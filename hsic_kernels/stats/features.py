@@ -19,6 +19,7 @@ from hsic_kernels.stats.variable import Variable, category_vectors
 
 _SAMPLE_ROWS = 1024  # For the median rule, and to choose landmarks from.
 _FEWEST_LANDMARKS = 48
+_MANY_ROWS = 250_000  # From here on, time matters more than landmarks to spare.
 _CACHED = 1 << 18  # Numbers that several operators in a row find in the cache.
 
 
@@ -45,7 +46,8 @@ class Features:
             self.widths = [self._vectors.shape[1]]
             return
         sample = random.choice(variable.n, min(variable.n, max(_SAMPLE_ROWS, 2 * width)), False)
-        self._index = _landmarks(variable, sample, max(2 * width, _FEWEST_LANDMARKS))
+        count = 2 * width if variable.n < _MANY_ROWS else width * 5 // 4
+        self._index = _landmarks(variable, sample, max(count, _FEWEST_LANDMARKS))
         self._origin, self._length = torch.zeros(()), 1.0
         if spec != PRECOMPUTED:
             self._place_landmarks(sample)
