@@ -92,6 +92,7 @@ if NO_TRITON is None:
 VARIANTS |= cuda_variants()
 if DEVICE.type == "cuda":
     VARIANTS["torch-gpu"] = Remote(TorchBackend(), DEVICE)
+MAIN = "cpp", next(iter(VARIANTS)), "torch"  # The second is the best instruction set.
 DEFAULTS = ["cpp", *(v for v in VARIANTS if v.removesuffix("-gpu") in ("triton", "cuda")), "torch"]
 
 
@@ -115,8 +116,22 @@ def pytest_collection_finish():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="Emulate a GPU for every case.")
-    parser.addoption("--sample", action="store_true", help="Thin every back end's accuracy cases.")
+    parser.addoption("--exhaustive", action="store_true", help="Every case on every back end.")
+    parser.addoption("--sample", action="store_true", help="Thin the main back ends' cases too.")
+    parser.addoption(
+        "--sample-seed", default="", help="Chooses the cases. CI takes the source's hash."
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite takes two processes, unless -n or a debugger says otherwise. Each takes
+    neighbouring tests, which share their fixtures and their exact answers."""
+    options, is_whole = config.option, config.args_source == config.ArgsSource.TESTPATHS
+    is_free = getattr(options, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if is_whole and is_free and INTERPRETED and not (options.usepdb or options.keyword):
+        options.numprocesses, options.dist = min(os.cpu_count(), 2), "worksteal"
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def _on_stand_in(variant):
@@ -124,31 +139,27 @@ def _on_stand_in(variant):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The interpreter takes 0.1 to 1 s a call. So by default it gets a fixed quarter of each test's
-    cases, up to 32, and none of the tests that loop over many. So does each variant on the stand-in
-    for CUDA, up to 8."""
+    """The main back ends get every case, and each other variant that runs on the CPU a quarter of
+    each test's, up to 32. Triton's interpreter takes 0.1 to 1 s a call, so it gets none of the
+    tests that loop over many. Nor does a variant on the stand-in for CUDA, which gets up to 8."""
     if config.getoption("exhaustive"):
         return
     tests = {}
     for item in items:
         values = item.callspec.params if hasattr(item, "callspec") else {}
         variant = values.get("backend") or values.get("default_backend")
-        sampled = config.getoption("sample") and item.path.name in (
-            "test_accuracy.py",
-            "test_bank.py",
-            "test_cka.py",
-            "test_pairwise.py",
-            "test_ranges.py",
-        )
-        if variant == "triton" or _on_stand_in(variant) or (variant and sampled):
+        is_whole = variant in MAIN and not config.getoption("sample")
+        if variant and not is_whole and not isinstance(VARIANTS.get(variant), Remote):
             tests.setdefault((item.function, variant), []).append(item)
     dropped = []
     for (_, variant), cases in tests.items():
-        slow, most = (("lengthy", "large"), 8) if _on_stand_in(variant) else (("lengthy",), 32)
-        kept = (
-            0 if any(map(cases[0].get_closest_marker, slow)) else min((len(cases) + 3) // 4, most)
+        slow = (
+            ("lengthy", "large") if _on_stand_in(variant) else ("lengthy",) * (variant == "triton")
         )
-        dropped += random.Random(variant).sample(cases, len(cases) - kept)
+        kept = min((len(cases) + 3) // 4, 8 if _on_stand_in(variant) else 32)
+        kept *= not any(map(cases[0].get_closest_marker, slow))
+        generator = random.Random(f"{variant}{config.getoption('sample_seed')}")
+        dropped += generator.sample(cases, len(cases) - kept)
     config.hook.pytest_deselected(items=dropped)
     dropped = set(dropped)
     items[:] = [item for item in items if item not in dropped]
