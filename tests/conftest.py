@@ -140,8 +140,8 @@ def _on_stand_in(variant):
 
 def pytest_collection_modifyitems(config, items):
     """The main back ends get every case, and each other variant that runs on the CPU a quarter of
-    each test's, up to 32. Triton's interpreter takes 0.1 to 1 s a call, so it gets none of the
-    tests that loop over many. Nor does a variant on the stand-in for CUDA, which gets up to 8."""
+    each test's, up to 32. Triton's interpreter takes 0.1 to 1 s a call, so it gets up to 8, and
+    none of the tests that loop over many. So does each variant on the stand-in for CUDA."""
     if config.getoption("exhaustive"):
         return
     tests = {}
@@ -156,7 +156,7 @@ def pytest_collection_modifyitems(config, items):
         slow = (
             ("lengthy", "large") if _on_stand_in(variant) else ("lengthy",) * (variant == "triton")
         )
-        kept = min((len(cases) + 3) // 4, 8 if _on_stand_in(variant) else 32)
+        kept = min((len(cases) + 3) // 4, 8 if slow else 32)
         kept *= not any(map(cases[0].get_closest_marker, slow))
         generator = random.Random(f"{variant}{config.getoption('sample_seed')}")
         dropped += generator.sample(cases, len(cases) - kept)
