@@ -118,9 +118,6 @@ def pytest_collection_finish():
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Every case on every back end.")
     parser.addoption("--sample", action="store_true", help="Thin the main back ends' cases too.")
-    parser.addoption(
-        "--sample-seed", default="", help="Chooses the cases. CI takes the source's hash."
-    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -158,7 +155,7 @@ def pytest_collection_modifyitems(config, items):
         )
         kept = min((len(cases) + 3) // 4, 8 if slow else 32)
         kept *= not any(map(cases[0].get_closest_marker, slow))
-        generator = random.Random(f"{variant}{config.getoption('sample_seed')}")
+        generator = random.Random(variant + os.environ.get("HSIC_KERNELS_SAMPLE", ""))
         dropped += generator.sample(cases, len(cases) - kept)
     config.hook.pytest_deselected(items=dropped)
     dropped = set(dropped)
