@@ -168,7 +168,8 @@ template <class T>
 HSIC_DEVICE void evaluate(const Source& source, Index output, Tile<T>& tile) {
   if (!source.gives_pairs() || !source.x.input.radial()) return;
   const Evaluator<T> function(source.x, output);
-  each_vector<T>(
+  // Float64 has no registers for two vectors at once.
+  each_vector<T, kSingle<T> ? 2 : 1>(
       [&](int i, int chunk) { tile.vector(i, chunk) = function(tile.vector(i, chunk)).value; });
 }
 

@@ -34,10 +34,10 @@ struct Tile {
 
 // Calls body(row, chunk) for this thread's vectors of a tile. They are always the same ones, so
 // such passes need no barrier between them.
-template <class T, class F>
+template <class T, int AtOnce = 2, class F>
 HSIC_DEVICE void each_vector(F body) {
   const int first = thread() / kChunks, chunk = thread() % kChunks;
-#pragma unroll 2
+#pragma unroll AtOnce
   for (int i = 0; i < kSide<T>; i += kThreads / kChunks) body(first + i, chunk);
 }
 
