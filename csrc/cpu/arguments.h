@@ -34,6 +34,7 @@ struct Resources {
 struct Pass {
   Input inputs[2];
   void* kept[2];  // Tiles that the forward pass leaves for the backward pass, or null.
+  bool filled[2];  // Whether the median rule has computed those already.
   bool average;   // Whether the second input stands for the mean of its members' Gram matrices.
   bool cka;       // Whether the HSIC of each input with itself counts too.
   Estimator estimator;

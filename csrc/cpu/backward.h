@@ -149,7 +149,7 @@ class Backward {
           centre(tile, g, offsets[1 - side], g);
         }
         if (!pass_.estimator.diagonal) clear_diagonal(tile, g);
-        worker.pullbacks[side].add(tile, g, pairs[side], slopes[side].data);
+        worker.pullbacks[side].add(tile, worker.readers[side], g, pairs[side], slopes[side].data);
       }
     });
     for (int side = 0; side < 2; ++side)

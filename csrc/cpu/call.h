@@ -20,6 +20,7 @@ struct Program {
   WorkspaceLayout layout;
   // The offsets of what only the CPU keeps. An offset of 0 means that it is not kept.
   Index kept[2] = {}, tied_rows[2] = {};
+  bool filled_by_median[2] = {};  // Whether the median rule writes the kept tiles.
 
   Program() = default;
   Program(const Problem& problem, Index block, Index kept_bytes)
@@ -29,12 +30,17 @@ struct Program {
     for (int side = 0; side < problem.sides(); ++side) {
       const Operand& x = problem.operands[side];
       tied_rows[side] = layout.take<char>(x.has_slopes() * x.count * x.sample().n);
-      if (problem.sides() == 1 || !problem.is_differentiated()) continue;
       const bool averaged = side == 1 && problem.averages();
       const Index bytes = (averaged ? 1 : x.count) * Grid{n, block}.tiles() * kTileSize * size;
+      if (bytes > kept_bytes || problem.mode == Mode::median) continue;
+      const bool measures_all = x.by_median() && n <= kMostRows && !problem.tiles.partial() &&
+                                (x.count == 1 || x.batch_stride != 0);
       // With few rows or columns, computing a tile again beats moving it through memory.
-      const bool worth_it = averaged || (n >= kTile / 2 && x.d >= 64 && !x.kernel.given());
-      if (worth_it && bytes <= kept_bytes) kept[side] = layout.take<char>(bytes);
+      const auto worth_it = [&](Index least) { return n >= kTile / 2 && x.d >= least; };
+      filled_by_median[side] = measures_all && (averaged ? n <= block : worth_it(kMostDirect + 1));
+      const bool for_backward = problem.sides() == 2 && problem.is_differentiated() &&
+                                (averaged || (worth_it(64) && !x.kernel.given()));
+      if (filled_by_median[side] || for_backward) kept[side] = layout.take<char>(bytes);
     }
   }
 };
@@ -121,20 +127,27 @@ class Call {
     Input rows = inputs_[side];
     if (data_[side].slots)
       rows = load_input<T>(x.sample(), data_[side].sample, resources_.threads, copy);
-    rows.sigma = nullptr;
     if (x.batch_stride == 0) rows.count = 1;
     double* const sigmas = at<double>(program_.layout.sigmas[side]);
-    const Index ties = median_rule<T>(rows, resources_, sigmas, slopes(side));
+    MedianTiles<T> keep;
+    if (program_.filled_by_median[side])
+      (side == 1 && problem_.averages() ? keep.mean : keep.pairs) = kept<T>(side);
+    const Index ties = median_rule<T>(rows, resources_, sigmas, slopes(side), keep);
     std::fill(sigmas + rows.count, sigmas + x.count, sigmas[0]);
     if (accuracy::ties_need_float64(ties, rows.n)) needs_float64() = 1;
   }
 
   // Tiles are kept in the type of the result, so a pass in another type has none.
   template <class T>
+  T* kept(int side) const {
+    return kStorage<T> == result_type() ? at<T>(program_.kept[side]) : nullptr;
+  }
+
+  template <class T>
   Pass pass() const {
-    const bool keeps = kStorage<T> == result_type();
     return {{inputs_[0], inputs_[1]},
-            {at<char>(keeps * program_.kept[0]), at<char>(keeps * program_.kept[1])},
+            {kept<T>(0), kept<T>(1)},
+            {program_.filled_by_median[0], program_.filled_by_median[1]},
             problem_.averages(),
             problem_.mode == Mode::cka,
             problem_.estimator(),
@@ -158,7 +171,7 @@ class Call {
       std::copy_n(inputs_[0].sigma, outputs, static_cast<double*>(output));
     } else if (problem_.sides() == 1) {
       const Output<T> matrices(output, result_type(), outputs * n * n);
-      gram_forward(inputs_[0], centring(), resources_, matrices.data());
+      gram_forward(inputs_[0], centring(), resources_, kept<T>(0), matrices.data());
       matrices.finish(resources_.threads);
     } else if (problem_.tiles.partial()) {
       Forward<T>(pass<T>()).write_sums(static_cast<double*>(output));
@@ -181,10 +194,12 @@ class Call {
     const Index outputs = problem_.outputs();
     std::vector<char> in_doubt;
     if (!needs_float64()) {
-      Forward<float>(pass<float>()).finish([&](Index output, accuracy::Verdict holds) {
-        if (!holds.gradients && problem_.is_differentiated()) needs_float64() = 1;
-        if (!holds.value) in_doubt.resize(outputs), in_doubt[output] = true;
-      });
+      const Buffer<accuracy::Verdict> holds(outputs);
+      Forward<float>(pass<float>()).finish(holds.data());
+      for (Index output = 0; output < outputs; ++output) {
+        if (!holds[output].gradients && problem_.is_differentiated()) needs_float64() = 1;
+        if (!holds[output].value) in_doubt.resize(outputs), in_doubt[output] = true;
+      }
       if (!needs_float64() && in_doubt.empty()) return;
     }
     load<double>();
@@ -230,7 +245,7 @@ class Call {
       std::copy_n(static_cast<const double*>(grad_output), x.count, to[0].sigma);
     } else if (problem_.sides() == 1) {
       const auto pull = [&](const auto* matrices) {
-        gram_backward<T>(inputs_[0], centring(), matrices, to[0], resources_);
+        gram_backward<T>(inputs_[0], centring(), matrices, to[0], resources_, kept<T>(0));
       };
       problem_.is_double ? pull(static_cast<const double*>(grad_output))
                          : pull(static_cast<const float*>(grad_output));

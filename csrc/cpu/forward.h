@@ -26,17 +26,15 @@ struct Totals {
 };
 
 struct TileSums {
-  double rows[2][kTile], cols[2][kTile];
+  double rows[2][kTile], cols[2][kTile];  // A tile on the diagonal has only `cols`.
   Totals totals;
 };
 
-template <bool Squares, class T, Index Width = kTile>
+template <bool Squares, Index Width, class T>
 void sum_tile(const Tile& tile, const T* k, const T* l, TileSums& sums) {
-  if constexpr (Width > 16) {
-    if (2 * tile.cols.size <= Width) return sum_tile<Squares, T, Width / 2>(tile, k, l, sums);
-  }
   constexpr int kVecs = Width / kWideLanes;
   Wide k_cols[kVecs] = {}, l_cols[kVecs] = {}, kk{}, kl{}, ll{}, squares{};
+  RowParts<double> rows[2];
   for (Index i = 0; i < tile.rows.size; ++i) {
     Wide k_row{}, l_row{};
     HSIC_UNROLL
@@ -49,9 +47,10 @@ void sum_tile(const Tile& tile, const T* k, const T* l, TileSums& sums) {
       if (Squares) kk += a * a, ll += b * b;
       if (kSingle<T>) squares += product * product;
     }
-    sums.rows[0][i] = sum_lanes<double>(k_row);
-    sums.rows[1][i] = sum_lanes<double>(l_row);
+    rows[0].parts[i] = k_row, rows[1].parts[i] = l_row;
   }
+  for (int side = 0; side < 2 && !tile.diagonal(); ++side)
+    rows[side].write_sums(tile.rows.size, sums.rows[side]);
   std::memcpy(sums.cols[0], k_cols, sizeof k_cols);
   std::memcpy(sums.cols[1], l_cols, sizeof l_cols);
   sums.totals = {{{sum_lanes<double>(kk), sum_lanes<double>(kl)}, {0, sum_lanes<double>(ll)}},
@@ -90,29 +89,17 @@ class Forward {
     }
   }
 
-  // Writes the pass's terms and offsets. In float32 it also calls report(output, verdict).
-  template <class F = std::nullptr_t>
-  void finish([[maybe_unused]] F report = nullptr) {
-    const Estimator& estimator = pass_.estimator;
-    bool little_left = false;
-    for (Index output = 0; output < pass_.outputs(); ++output) {
-      if (chosen_ && !chosen_[output]) continue;
-      double* const terms = pass_.terms + 3 * output;
-      terms[0] = estimate(estimator, output, 0, 1);
-      for (int side = 0; side < 2 && (pass_.cka || kSingle<T>); ++side) {
-        terms[1 + side] = square(output, side);
-        little_left |= terms[1 + side] < kLittleLeft * uncentred(output, side);
-      }
-      if constexpr (kSingle<T>) report(output, accuracy::judge(moments(output), pass_.cka));
-      for (int side = 0; side < 2; ++side) {
-        double* sums = pass_.offsets_of(output, side);
-        if (estimator.diagonal)
-          for (Index i = 0; i < n_; ++i) sums[i] += diagonal(output, side)[i];
-        to_offsets(estimator, sums, n_);
-      }
-    }
+  // Writes the pass's terms and offsets, and in float32 each output's verdict.
+  void finish(accuracy::Verdict* verdicts = nullptr) {
+    constexpr Index kRun = 64;  // One output is too short a task.
+    const Index outputs = pass_.outputs();
+    std::atomic<bool> little_left{false};
+    thread_pool_for(pass_).for_each(divide_up(outputs, kRun), [&](Index run) {
+      for (Index output = run * kRun; output < std::min(outputs, (run + 1) * kRun); ++output)
+        if ((!chosen_ || chosen_[output]) && finish(output, verdicts)) little_left = true;
+    });
     if constexpr (!kSingle<T>) {
-      if (!little_left || estimator.diagonal || earlier_) return;
+      if (!little_left || pass_.estimator.diagonal || earlier_) return;
       const Buffer<double> offsets(pass_.outputs() * 2 * n_);
       Pass again = pass_;
       again.offsets = offsets.data();
@@ -123,10 +110,11 @@ class Forward {
  private:
   struct Worker {
     Worker(const Pass& pass, Grid grid)
-        : readers{{pass.inputs[0], grid}, {pass.inputs[1], grid}}, sums(grid.block_tiles()) {}
+        : readers{{pass.inputs[0], grid}, {pass.inputs[1], grid}}, sums(grid.block_tiles()), strips(grid.block_strips()) {}
 
     Reader<T> readers[2];
     Buffer<TileSums> sums;
+    Buffer<Totals> strips;
   };
 
   double* diagonal(Index output, int side) const { return &diagonals_[(2 * output + side) * n_]; }
@@ -149,7 +137,7 @@ class Forward {
           worker.readers[side].seek(output, block, stored[side], schedule.inner());
         schedule.inner().for_each(block.tiles(),
                                   [&](Index t) { visit(worker, output, block.tile(t)); });
-        collect(output, block, worker.sums.data(), schedule.inner());
+        collect(output, block, worker, schedule.inner());
       });
     });
   }
@@ -165,71 +153,99 @@ class Forward {
           diagonal(output, side)[tile.rows.begin + i] = entries[i * kTile + i];
       clear_diagonal(tile, entries);
     }
-    const auto sum = pass_.cka ? sum_tile<true, T> : sum_tile<kSingle<T>, T>;
-    sum(tile, values[0].data, values[1].data, worker.sums[tile.index]);
+    with_width(tile, [&](auto width) {
+      const auto sum = pass_.cka ? sum_tile<true, width, T> : sum_tile<kSingle<T>, width, T>;
+      sum(tile, values[0].data, values[1].data, worker.sums[tile.index]);
+    });
   }
 
-  void collect(Index output, const Block& block, const TileSums* sums, ThreadPool thread_pool) {
-    std::vector<Totals> totals(block.strips());
+  void collect(Index output, const Block& block, const Worker& worker, ThreadPool thread_pool) {
     (block.tiles() < 64 ? ThreadPool{} : thread_pool).for_each(block.strips(), [&](Index s) {
       const Span strip = block.strip(s), others = block.across(s);
+      Totals totals;
       for (Index u = 0; u < others.tiles(); ++u) {
         const Tile tile = block.tile(strip, others.tile(u));
-        const TileSums& found = sums[tile.index];
+        const TileSums& found = worker.sums[tile.index];
         const bool as_rows = tile.rows.begin == strip.begin;
-        if (as_rows) totals[s].add(found.totals, tile.diagonal() ? 1 : 2);
+        if (as_rows) totals.add(found.totals, tile.diagonal() ? 1 : 2);
         for (int side = 0; side < 2; ++side) {
-          const double* from = as_rows ? found.rows[side] : found.cols[side];
+          const double* from = as_rows && !tile.diagonal() ? found.rows[side] : found.cols[side];
           double* to = pass_.offsets_of(output, side) + strip.begin;
           for (Index i = 0; i < strip.size; ++i) to[i] += from[i];
         }
       }
+      worker.strips[s] = totals;
     });
-    for (const Totals& some : totals) totals_[output].add(some, 1);
+    for (Index s = 0; s < block.strips(); ++s) totals_[output].add(worker.strips[s], 1);
   }
 
-  accuracy::Moments moments(Index output) const {
+  // Returns whether centring has left little of either matrix.
+  bool finish(Index output, accuracy::Verdict* verdicts) const {
     const Estimator& estimator = pass_.estimator;
-    Totals totals = totals_[output];
-    for (Index i = 0; estimator.diagonal && i < n_; ++i) {
-      const double k = diagonal(output, 0)[i], l = diagonal(output, 1)[i];
-      totals.add({{{k * k, k * l}, {0, l * l}}, k * l * k * l}, 1);
+    const Estimates found = estimate(estimator, output);
+    double* const terms = pass_.terms + 3 * output;
+    terms[0] = found.hsic[0][1];
+    bool little_left = false;
+    for (int side = 0; side < 2 && (pass_.cka || kSingle<T>); ++side) {
+      const double square = found.hsic[side][side];
+      const bool is_nothing = earlier_ && square < kNothingLeft * earlier_->uncentred(output, side);
+      terms[1 + side] = is_nothing ? 0 : square;
+      little_left |= terms[1 + side] < kLittleLeft * uncentred(output, side);
     }
-    const double *terms = pass_.terms + 3 * output, scale = estimator.scale;
-    const double biased = estimator.diagonal ? 0 : estimate(Estimator::of(n_), output, 0, 1);
+    if (verdicts) verdicts[output] = accuracy::judge(moments(output, found), pass_.cka);
+    for (int side = 0; side < 2; ++side) {
+      double* sums = pass_.offsets_of(output, side);
+      if (estimator.diagonal)
+        for (Index i = 0; i < n_; ++i) sums[i] += diagonal(output, side)[i];
+      to_offsets(estimator, sums, n_);
+    }
+    return little_left;
+  }
+
+  struct Estimates {
+    Totals totals;      // With the diagonal, if the estimator counts it.
+    double hsic[2][2];  // Of each side with each. [1][0] is not used.
+  };
+
+  Estimates estimate(const Estimator& estimator, Index output) const {
+    Wide products[2][2] = {}, rows[2][2] = {}, sums[2] = {}, squared{};
+    for (Index i = 0; i < n_; i += kWideLanes) {
+      Wide own[2] = {}, row[2];
+      for (int a = 0; a < 2; ++a) {
+        if (estimator.diagonal) own[a] = load_some(diagonal(output, a) + i, n_ - i);
+        sums[a] += row[a] = load_some(pass_.offsets_of(output, a) + i, n_ - i) + own[a];
+      }
+      for (int a = 0; a < 2; ++a)
+        for (int b = a; b < 2; ++b) products[a][b] += own[a] * own[b], rows[a][b] += row[a] * row[b];
+      squared += own[0] * own[1] * (own[0] * own[1]);
+    }
+    Estimates found{totals_[output], {}};
+    found.totals.squared_products += sum_lanes<double>(squared);
+    for (int a = 0; a < 2; ++a)
+      for (int b = a; b < 2; ++b)
+        found.hsic[a][b] =
+            estimator.hsic(found.totals.products[a][b] += sum_lanes<double>(products[a][b]),
+                           sum_lanes<double>(rows[a][b]),
+                           sum_lanes<double>(sums[a]) * sum_lanes<double>(sums[b]));
+    return found;
+  }
+
+  accuracy::Moments moments(Index output, const Estimates& found) const {
+    const double scale = pass_.estimator.scale, cross = found.hsic[0][1];
+    const double biased =
+        pass_.estimator.diagonal ? 0 : estimate(Estimator::of(n_), output).hsic[0][1];
     const auto& [x, y] = pass_.inputs;
     return {double(n_),
-            std::max(std::abs(terms[0]), biased),
-            terms[0],
-            {terms[1], terms[2]},
-            {scale * totals.products[0][0], scale * totals.products[1][1]},
-            scale * scale * totals.squared_products,
+            std::max(std::abs(cross), biased),
+            cross,
+            {found.hsic[0][0], found.hsic[1][1]},
+            {scale * found.totals.products[0][0], scale * found.totals.products[1][1]},
+            scale * scale * found.totals.squared_products,
             {accuracy::roughness(x.kernel, x.d), accuracy::roughness(y.kernel, y.d)}};
-  }
-
-  // HSIC of a side with itself.
-  double square(Index output, int side) const {
-    const double value = estimate(pass_.estimator, output, side, side);
-    return earlier_ && value < kNothingLeft * earlier_->uncentred(output, side) ? 0 : value;
   }
 
   double uncentred(Index output, int side) const {
     return pass_.estimator.scale * totals_[output].products[side][side];
-  }
-
-  // HSIC of side a with side b, from the row sums.
-  double estimate(const Estimator& estimator, Index output, int a, int b) const {
-    const double *k = pass_.offsets_of(output, a), *l = pass_.offsets_of(output, b);
-    double products = totals_[output].products[a][b], rows = 0, k_total = 0, l_total = 0;
-    for (Index i = 0; i < n_; ++i) {
-      const double k_own = estimator.diagonal ? diagonal(output, a)[i] : 0;
-      const double l_own = estimator.diagonal ? diagonal(output, b)[i] : 0;
-      products += k_own * l_own;
-      rows += (k[i] + k_own) * (l[i] + l_own);
-      k_total += k[i] + k_own;
-      l_total += l[i] + l_own;
-    }
-    return estimator.hsic(products, rows, k_total * l_total);
   }
 
   const Pass pass_;

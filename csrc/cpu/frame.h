@@ -4,6 +4,9 @@
 // is taken off first. It is a median of nine rows, not the mean: that needs no pass over the data,
 // a few wild rows cannot drag it away, and constant columns come out as exact zeros. The unit is a
 // power of two, which changes no digit and keeps squares from overflowing or vanishing.
+//
+// Rows of a few columns are "direct": their differences cost no more than their products, so they
+// are subtracted as they are, forward and backward, and need no centre.
 #pragma once
 
 #include <cmath>
@@ -13,6 +16,10 @@
 
 namespace hsic {
 
+constexpr Index kMostDirect = 8;  // Columns.
+
+inline bool is_direct(const Kernel& kernel, Index d) { return kernel.radial() && d <= kMostDirect; }
+
 template <class T>
 class Frame {
  public:
@@ -21,20 +28,17 @@ class Frame {
   static constexpr T kFar = T(kSingle<T> ? 0x1p48 : 0x1p480);
 
   Frame(const Input& input, bool centred)
-      : input_(input), centred_(centred), centre_(round_up(input.d, kLanes<T>)) {}
+      : input_(input),
+        direct_(is_direct(input.kernel, input.d)),
+        centred_(centred && !direct_),
+        centre_(round_up(input.d, kLanes<T>)) {
+    for (int i = 0; i < 9; ++i) samples_[i] = sample_row(i, input.n) * input.row_stride;
+  }
 
   void select(Index member) {
     data_ = input_.rows<T>(member);
     next_ = member + 1 < input_.count ? input_.rows<T>(member + 1) : nullptr;
-    sigma_ = input_.bandwidth(member);
-    if (sigma_ > 0 && std::isfinite(sigma_)) {
-      constexpr int kRange = 1 - std::numeric_limits<T>::min_exponent;
-      sigma_ = std::max(sigma_, double(std::numeric_limits<T>::min()));
-      scale_ = std::ldexp(T(1), -std::min(std::ilogb(sigma_), kRange));
-    } else {
-      sigma_ = NAN;
-      scale_ = 1;
-    }
+    if (const double sigma = input_.bandwidth(member); sigma != sigma_) set_bandwidth(sigma);
     for (Index k = 0; k < d(); k += kLanes<T>) {
       Vec<T> centre{};
       if (centred_) centre = ninther([&](int i) { return load_some(sample(i) + k, d() - k); });
@@ -45,13 +49,14 @@ class Frame {
   Index n() const { return input_.n; }
   Index d() const { return input_.d; }
   bool linear() const { return input_.kernel.linear(); }
+  bool direct() const { return direct_; }
   const T* row(Index i) const { return data_ + i * input_.row_stride; }
   const T* next() const { return next_; }  // The rows of the member after this one, if any.
   Index row_stride() const { return input_.row_stride; }
   double sigma() const { return sigma_; }
   T scale() const { return scale_; }
   // Turns a squared distance in this frame into s = |a - b|² / sigma². At most 1.
-  double to_s() const { return 1 / (sigma_ * scale_) / (sigma_ * scale_); }
+  double to_s() const { return to_s_; }
 
   // Takes the numbers that start at column k of a row into the frame. Loops copy it, so that its
   // parts stay in registers.
@@ -90,17 +95,41 @@ class Frame {
   }
 
   T typical_distance() const {
-    return ninther([&](int i) { return distance(sample(i), sample((i + 4) % 9)); });
+    Vec<T> sums[9] = {};
+    for (Index k = 0; k < d(); k += kLanes<T>) {
+      Vec<T> rows[9];
+      HSIC_UNROLL
+      for (int i = 0; i < 9; ++i) rows[i] = load_some(sample(i) + k, d() - k);
+      HSIC_UNROLL
+      for (int i = 0; i < 9; ++i) {
+        const Vec<T> difference = (rows[i] - rows[(i + 4) % 9]) * scale_;
+        sums[i] += difference * difference;
+      }
+    }
+    return at_most(ninther([&](int i) { return sum_lanes<T>(sums[i]); }), kFar * kFar);
   }
 
  private:
-  const T* sample(int i) const { return row(sample_row(i, n())); }
+  const T* sample(int i) const { return data_ + samples_[i]; }
+
+  void set_bandwidth(double sigma) {
+    if (sigma > 0 && std::isfinite(sigma)) {
+      constexpr int kRange = 1 - std::numeric_limits<T>::min_exponent;
+      sigma_ = std::max(sigma, double(std::numeric_limits<T>::min()));
+      scale_ = T(power_of_two(-std::min(exponent_of(sigma_), kRange)));
+    } else {
+      sigma_ = NAN;
+      scale_ = 1;
+    }
+    to_s_ = 1 / (sigma_ * scale_) / (sigma_ * scale_);
+  }
 
   Input input_;
-  bool centred_;
+  bool direct_, centred_;
   Buffer<T> centre_;
+  Index samples_[9];  // Where nine of the rows start.
   const T *data_ = nullptr, *next_ = nullptr;
-  double sigma_ = 1;
+  double sigma_ = 1, to_s_ = 1;
   T scale_ = 1;
 };
 

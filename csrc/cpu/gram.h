@@ -39,10 +39,17 @@ void centre_matrix(T* matrix, Index n, const Estimator& centring, ThreadPool thr
   });
 }
 
+// Where a block's tiles are, if the median rule has `kept` them.
+template <class T>
+Stored<T> kept_pairs(T* kept, const Grid& grid, const Block& block) {
+  if (!kept) return {};
+  return {Stored<T>::pairs, kept + block.first_tile * kTileSize, grid.tiles() * kTileSize};
+}
+
 // There is no `centring` for the plain matrix.
 template <class T>
 void gram_forward(const Input& input, const std::optional<Estimator>& centring, Resources resources,
-                  T* out) {
+                  T* kept, T* out) {
   const Index n = input.n;
   const Grid grid{n, resources.block};
   const Index distinct = all_alike(input) ? 1 : input.count;
@@ -54,7 +61,7 @@ void gram_forward(const Input& input, const std::optional<Estimator>& centring, 
   schedule.for_each([&](Index w, Index member) {
     T* const matrix = out + member * n * n;
     grid.each_block([&](const Block& block) {
-      readers[w].seek(member, block, {}, thread_pool);
+      readers[w].seek(member, block, kept_pairs(kept, grid, block), thread_pool);
       thread_pool.for_each(block.tiles(), [&](Index t) {
         const Tile tile = block.tile(t);
         TileBuffer<T> values;
@@ -84,9 +91,25 @@ void gram_block(const Input& input, const Block& block, int threads, T* out) {
   });
 }
 
+// A tile of (M + Mᵀ)/2, centred in float64 if there are offsets.
+template <class T, class Given>
+void read_centred(const Tile& tile, const Given* matrix, Index n, const double* offsets, T* to) {
+  if constexpr (std::is_same_v<T, Given>)
+    if (!offsets) return read_symmetric(tile, matrix, n, T(0), to);
+  TileBuffer<Given> mirror;
+  read_transposed(tile, matrix, n, mirror.data);
+  const Given* const own = matrix + tile.rows.begin * n + tile.cols.begin;
+  each_vector<double>(tile, [&](Index i, Index j, Index at) {
+    const Index rest = tile.cols.size - j;
+    Wide mean = (load_some_wide(own + i * n + j, rest) + load_wide(mirror.data + at)) / 2;
+    if (offsets) mean -= offsets[tile.rows.begin + i] + load_some(offsets + tile.cols.begin + j, rest);
+    store_wide(to + at, mean);
+  });
+}
+
 template <class T, class Given>
 void gram_backward(const Input& input, const std::optional<Estimator>& centring,
-                   const Given* grad_output, Gradient gradient, Resources resources) {
+                   const Given* grad_output, Gradient gradient, Resources resources, T* kept) {
   struct Worker {
     Worker(const Input& input, Gradient gradient, Grid grid, bool centred)
         : reader(input, grid, centred), pullback(input, gradient, grid) {}
@@ -106,21 +129,17 @@ void gram_backward(const Input& input, const std::optional<Estimator>& centring,
   schedule.for_each([&](Index w, Index member) {
     Worker& worker = workers[w];
     const Given* matrix = grad_output + member * n * n;
-    std::vector<double> offsets(input.n);
+    std::vector<double> offsets(centring ? n : 0);
     if (centring) centring_offsets(matrix, n, false, *centring, offsets.data(), thread_pool);
     grid.each_block([&](const Block& block) {
-      worker.reader.seek(member, block, {}, thread_pool, false);
+      worker.reader.seek(member, block, kept_pairs(kept, grid, block), thread_pool, false);
       thread_pool.for_each(block.tiles(), [&](Index t) {
         const Tile tile = block.tile(t);
         TileBuffer<T> g, scratch, slopes;
-        for (Index i = 0, row = tile.rows.begin; i < tile.rows.size; ++i, ++row)
-          for (Index j = 0, col = tile.cols.begin; j < tile.cols.size; ++j, ++col) {
-            const double sum = double(matrix[row * n + col]) + matrix[col * n + row];
-            g.data[i * kTile + j] = T(sum / 2 - (offsets[row] + offsets[col]));
-          }
+        read_centred(tile, matrix, n, centring ? offsets.data() : nullptr, g.data);
         clear_margin(tile, g.data);
         const T* pairs = worker.reader.read(tile, scratch.data, nullptr, slopes.data);
-        worker.pullback.add(tile, g.data, pairs, slopes.data);
+        worker.pullback.add(tile, worker.reader, g.data, pairs, slopes.data);
       });
       worker.pullback.apply(block, worker.reader.frame(), member, 1, totals, thread_pool);
     });

@@ -1,4 +1,5 @@
-// The inner products of a block's rows, in their frame, a tile at a time.
+// The inner products of a block's rows, in their frame, a tile at a time. Direct rows give their
+// squared distances instead.
 //
 // Usually the rows are packed whole, and each tile is one product. But a few long rows make too few
 // tiles to share, and panels that outgrow the cache. Threads then share the features instead: each
@@ -40,9 +41,17 @@ class InnerProducts {
     for (Index s = 0; s < block.strips(); ++s) {
       for (Index part = 1; part < parts_; ++part)
         squares_[s].add(squares_[part * block.strips() + s]);
-      norms_[s].set(squares_[s], paired_);
+      norms_[s].set(squares_[s], block.strip(s).size, paired_);
     }
   }
+
+  // One strip of that block, if its rows are packed whole, as direct ones always are.
+  Panels<T> packed(Span rows) const {
+    return panels(packed_.get(block_.strip_of(rows), Packer{*this}));
+  }
+
+  // Below this, products underflow.
+  static constexpr T kTiny = 1 / (Frame<T>::kFar * Frame<T>::kFar);
 
   Frame<T> frame;
 
@@ -75,16 +84,24 @@ class InnerProducts {
     const InnerProducts& owner;
 
     void operator()(Index s, T* piece) const {
-      Squares squares;
-      pack_strip(owner.frame, owner.block_.strip(s), {0, owner.frame.d()}, owner.panels(piece),
-                 squares);
-      norms(piece)->set(squares, owner.paired_);
+      const Span rows = owner.block_.strip(s), features{0, owner.frame.d()};
+      if (owner.frame.direct()) {
+        pack_strip(owner.frame, rows, features, owner.panels(piece));
+        norms(piece)->largest = unreliable_below(owner.frame, rows, kTiny);
+      } else {
+        Squares squares;
+        pack_strip(owner.frame, rows, features, owner.panels(piece), squares);
+        norms(piece)->set(squares, rows.size, owner.paired_);
+      }
     }
   };
 
   void product(const Tile& tile, Panels<T> rows, Panels<T> cols, Index depth, bool add, T* out,
                Prefetch next = {}) const {
-    const auto times = paired_ ? multiply<kMayPair, Panels<T>, T> : multiply<false, Panels<T>, T>;
+    constexpr Terms kPaired = kMayPair ? Terms::paired : Terms::plain;
+    const auto times = frame.direct() ? multiply<Terms::differences, Panels<T>, T>
+                       : paired_      ? multiply<kPaired, Panels<T>, T>
+                                      : multiply<Terms::plain, Panels<T>, T>;
     times(rows, cols, {tile.rows.size, tile.cols.size, depth, add, tile.diagonal(), next}, out);
   }
 

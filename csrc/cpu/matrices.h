@@ -5,10 +5,9 @@
 
 namespace hsic {
 
-// A tile of (M + Mᵀ)/2, less a typical value. What lies past its last column means nothing.
+// A tile of Mᵀ. What lies past its last column means nothing.
 template <class T>
-void read_symmetric(const Tile& tile, const T* matrix, Index stride, T typical, T* values) {
-  const T* const own = matrix + tile.rows.begin * stride + tile.cols.begin;
+void read_transposed(const Tile& tile, const T* matrix, Index stride, T* values) {
   const T* const mirror = matrix + tile.cols.begin * stride + tile.rows.begin;
   for (Index j = 0; j < tile.cols.size; j += kLanes<T>)
     for (Index i = 0; i < tile.rows.size; i += kLanes<T>) {
@@ -21,6 +20,13 @@ void read_symmetric(const Tile& tile, const T* matrix, Index stride, T typical, 
       HSIC_UNROLL
       for (int k = 0; k < kLanes<T>; ++k) store(values + (i + k) * kTile + j, v[k]);
     }
+}
+
+// The same of (M + Mᵀ)/2, less a typical value.
+template <class T>
+void read_symmetric(const Tile& tile, const T* matrix, Index stride, T typical, T* values) {
+  read_transposed(tile, matrix, stride, values);
+  const T* const own = matrix + tile.rows.begin * stride + tile.cols.begin;
   each_vector<T>(tile, [=](Index i, Index j, Index at) {
     const Vec<T> entries = load_some(own + i * stride + j, tile.cols.size - j);
     store(values + at, (entries - typical) / 2 + (load(values + at) - typical) / 2);

@@ -6,6 +6,8 @@
 //
 // Many distances do not stay in a cache between passes. A sample then says about where the median
 // is, and one pass keeps only the pairs around there. If it guessed wrong, the passes follow.
+//
+// Once sigma is known, the same tiles can go on to the kernel function, and need no second product.
 #pragma once
 
 #include <array>
@@ -13,7 +15,7 @@
 #include <random>
 
 #include "../shared/problem.h"
-#include "pairs.h"
+#include "weighted_sum.h"
 
 namespace hsic {
 
@@ -32,12 +34,15 @@ struct MedianSlopes {
 template <class T>
 class Median {
  public:
-  Median(const Input& input, Grid grid) : grid_(grid), pairs_(input, grid, true) {
+  // The input's bandwidths are those that are to be found.
+  Median(const Input& input, Grid grid)
+      : input_(input), grid_(grid), pairs_(without_bandwidth(input), grid, true) {
     grid.each_block([&](const Block& block) {
       for (Index t = 0; t < block.tiles(); ++t) tiles_.push_back(block.tile(t));
     });
     counts_.resize(tiles_.size());
     ranges_.resize(tiles_.size());
+    starts_.resize(tiles_.size() + 1);
   }
 
   static Index bytes(const Input& input, Grid grid) {
@@ -48,39 +53,37 @@ class Median {
   // The most pairs that were tied with any one median whose slopes were wanted.
   Index most_ties() const { return most_ties_; }
 
-  // Returns sigma. Pairs within kTie of the median, relatively, share its slope equally.
-  double run(Index member, MedianSlopes slope, ThreadPool thread_pool) {
+  // Writes sigma. Pairs within kTie of the median, relatively, share its slope equally. If there is
+  // room for the member's `tiles`, it leaves there what Pairs would give with that sigma.
+  void run(Index member, double& sigma, MedianSlopes slope, T* tiles, ThreadPool thread_pool) {
     pairs_.frame.select(member);
     if (slope) std::fill_n(slope.tied_rows, grid_.n, 0);
-    if (grid_.tiles() * sizeof(T) > kCachedBlocks * grid_.block_tiles() * sizeof(float))
+    if (!tiles && grid_.tiles() * sizeof(T) > kCachedBlocks * grid_.block_tiles() * sizeof(float))
       if (const std::optional<double> median = search_near_guess(slope, thread_pool))
-        return std::sqrt(*median);
-    distances_.grow(grid_.tiles() * kTileSize);
+        return void(sigma = std::sqrt(*median));
+    if (!tiles) scratch_.grow(grid_.tiles() * kTileSize);
+    distances_ = tiles ? tiles : scratch_.data();
     const Range all = measure(thread_pool, [&](Index t) { measure_tile(t, entries(t)); });
-    if (!all.finite) return NAN;
-    if (all.count == 0) return 1;  // Any bandwidth gives constant rows the same matrix.
-    const Index rank = (all.count - 1) / 2;
-    const double median = select(narrow(all, rank, thread_pool), rank, thread_pool);
-    if (slope) {
-      const auto bounds = widen(median * (1 - kTie), median * (1 + kTie));
-      differentiate(median, slope, [&](auto body) {
-        for (std::size_t t = 0; t < tiles_.size(); ++t)
-          each_between(t, entries(t), bounds.first, bounds.second, body);
-      });
-    }
-    return std::sqrt(median);
+    // Any bandwidth gives constant rows the same matrix.
+    sigma = !all.finite ? NAN : all.count == 0 ? 1 : std::sqrt(search(all, slope, thread_pool));
+    if (!tiles) return;
+    // Near pairs are slow in the backward pass, and with a bandwidth most of them are harmless.
+    const bool in_range = all.finite && all.low * Frame<T>::kFar >= 1 && all.high <= Frame<T>::kFar;
+    in_range && (!slope || 64 * all.near <= all.count) ? rescale(sigma, thread_pool)
+                                                       : measure_again(member, thread_pool);
   }
 
  private:
   static constexpr Index kCachedBlocks = 6;  // Of float32. That is 24 MiB, by default.
   static constexpr int kPivots = 3;
+  static constexpr T kLeast = std::numeric_limits<T>::min();  // Of the distances that are not zero.
   using Pivots = std::array<T, kPivots>;
   using Counts = std::array<Index, kPivots>;
 
   // `count` non-zero distances lie between low and high, both included.
   struct Range {
     T low = INFINITY, high = 0;
-    Index count = 0;
+    Index count = 0, near = 0;
     bool finite = true;
   };
 
@@ -89,7 +92,80 @@ class Median {
     std::int32_t i, j;
   };
 
-  T* entries(Index t) const { return &distances_[t * kTileSize]; }
+  static Input without_bandwidth(Input input) {
+    input.sigma = nullptr;
+    return input;
+  }
+
+  T* entries(Index t) const { return distances_ + t * kTileSize; }
+
+  // Returns sigma², from stored tiles.
+  double search(const Range& all, MedianSlopes slope, ThreadPool thread_pool) {
+    const Index rank = (all.count - 1) / 2;
+    const double median = select(narrow(all, rank, thread_pool), rank, thread_pool);
+    if (slope) {
+      const auto bounds = widen(median * (1 - kTie), median * (1 + kTie));
+      differentiate(median, slope, [&](auto body) {
+        for (std::size_t t = 0; t < tiles_.size(); ++t)
+          if (starts_[t] < starts_[t + 1])
+            each_between(t, entries(t), bounds.first, bounds.second, body);
+      });
+    }
+    return median;
+  }
+
+  void rescale(double sigma, ThreadPool thread_pool) const {
+    const T to_s = T(1 / (sigma * sigma));
+    thread_pool.for_each(tiles_.size(), [&](Index t) {
+      T* const to = entries(t);
+      each_vector<T>(tiles_[t], [=](Index, Index, Index at) { store(to + at, load(to + at) * to_s); });
+    });
+  }
+
+  void measure_again(Index member, ThreadPool thread_pool) {
+    if (!with_bandwidth_) with_bandwidth_.emplace(input_, grid_, true);
+    with_bandwidth_->frame.select(member);
+    each_tile(*with_bandwidth_, thread_pool,
+              [&](Index t) { with_bandwidth_->compute(tiles_[t], entries(t)); });
+  }
+
+  template <class F>
+  void each_tile(Pairs<T>& pairs, ThreadPool thread_pool, F body) const {
+    grid_.each_block([&](const Block& block) {
+      pairs.pack(block, thread_pool);
+      thread_pool.for_each(block.tiles(), [&](Index t) { body(block.first_tile + t); });
+    });
+  }
+
+  // Calls body with each vector of a tile that holds a pair above the diagonal. Its other lanes are
+  // zero, as if they were equal rows.
+  template <class F>
+  static HSIC_INLINE void each_stored(Tile tile, const T* stored, F body) {
+    if (!tile.diagonal() && tile.cols.size == kTile)
+      return each_vector<T>(tile, [&](Index, Index, Index at) { body(load(stored + at)); });
+    for (Index j = 0; j < tile.cols.size; j += kLanes<T>) {
+      const Vec<Int<T>> col = lane_numbers<T>() + Int<T>(j);
+      const Vec<Int<T>> end = col < Int<T>(tile.cols.size) ? (tile.diagonal() ? col : col + kTile) : 0;
+      const Index rows = std::min(tile.rows.size, tile.diagonal() ? j + kLanes<T> : kTile);
+      for (Index i = 0; i < rows; ++i)
+        body(Int<T>(i) < end ? load(stored + i * kTile + j) : Vec<T>{});
+    }
+  }
+
+  // How many of a tile's distances are below each pivot, and not zero.
+  Counts count_in_tile(Index t, const T* stored, const Pivots& pivots) const {
+    Vec<T> least[kPivots];
+    for (int p = 0; p < kPivots; ++p) least[p] = splat(std::max(pivots[p], kLeast));
+    Vec<Int<T>> others[kPivots] = {};
+    each_stored(tiles_[t], stored, [&](Vec<T> v) {
+      HSIC_UNROLL
+      for (int p = 0; p < kPivots; ++p)
+        others[p] = magnitude<T>(v) >= least[p] ? others[p] + 1 : others[p];
+    });
+    Counts counts;
+    for (int p = 0; p < kPivots; ++p) counts[p] = ranges_[t].count - sum_lanes<Int<T>>(others[p]);
+    return counts;
+  }
 
   // The median, unless it is not among the pairs around the sample's, or those are too many.
   std::optional<double> search_near_guess(MedianSlopes slope, ThreadPool thread_pool) {
@@ -103,16 +179,13 @@ class Median {
       if (between > pairs / 8) return;
       TileBuffer<T> tile;
       measure_tile(t, tile.data);
-      Vec<Int<T>> count{};
-      each_vector<T>(tiles_[t],
-                     [&](Index, Index, Index at) { count -= load(tile.data + at) < low; });
       Pair room[kTileSize], *end = room;
       each_between(t, tile.data, low, high, [&](Index i, Index j) {
-        const T distance = tile.data[i % kTile * kTile + j % kTile];
+        const T distance = std::abs(tile.data[i % kTile * kTile + j % kTile]);
         *end++ = {distance, std::int32_t(i), std::int32_t(j)};
       });
       found[t].assign(room, end);
-      below += sum_lanes<Int<T>>(count), between += end - room;
+      below += count_in_tile(t, tile.data, {low})[0], between += end - room;
     });
     Index rank = (all.count - 1) / 2 - below;
     if (between > pairs / 8 || !all.finite || rank < 0 || rank >= between) return {};
@@ -166,55 +239,36 @@ class Median {
   // Calls body(t) for every tile, which is to measure it.
   template <class F>
   Range measure(ThreadPool thread_pool, F body) {
-    grid_.each_block([&](const Block& block) {
-      pairs_.pack(block, thread_pool);
-      thread_pool.for_each(block.tiles(), [&](Index t) { body(block.first_tile + t); });
-    });
+    each_tile(pairs_, thread_pool, body);
     Range all;
     for (const Range& range : ranges_)
       all = {std::min(all.low, range.low), std::max(all.high, range.high), all.count + range.count,
-             all.finite && range.finite};
+             all.near + range.near, all.finite && range.finite};
     return all;
   }
 
-  // Stores every distance once. Whatever else a tile holds becomes infinite, as do zeros.
   void measure_tile(Index t, T* to) {
-    const Tile& tile = tiles_[t];
-    pairs_.compute(tile, to);
-    clear_margin(tile, to);
-    if (tile.diagonal())
-      for (Index i = 0; i < tile.rows.size; ++i) std::fill_n(to + i * kTile, i + 1, T(0));
+    pairs_.compute(tiles_[t], to);
     Vec<T> low = splat(T(INFINITY)), high{};
-    Vec<Int<T>> count{}, invalid{};
-    each_vector<T>(tile, [&](Index, Index, Index at) {
-      const Vec<T> distance = magnitude<T>(load(to + at));
-      const Vec<T> stored = distance > 0 ? distance : splat(T(INFINITY));
-      store(to + at, stored);
-      low = at_most(low, stored), high = at_least(high, distance);
-      count -= distance > 0, invalid |= distance != distance;
+    Vec<Int<T>> count{}, near{}, invalid{};
+    each_stored(tiles_[t], to, [&](Vec<T> v) {
+      const Vec<T> distance = magnitude<T>(v);
+      low = distance > 0 ? at_most(low, distance) : low, high = at_least(high, distance);
+      count = distance > 0 ? count + 1 : count, near = v < 0 ? near + 1 : near;
+      invalid |= v != v;
     });
-    Range range{INFINITY, 0, sum_lanes<Int<T>>(count), !sign_bits<T>(Bits<T>(invalid))};
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      range.low = std::min(range.low, low[lane]);
-      range.high = std::max(range.high, high[lane]);
-    }
-    ranges_[t] = range;
+    ranges_[t] = {-largest_lane<T>(-low), largest_lane<T>(high), sum_lanes<Int<T>>(count),
+                  sum_lanes<Int<T>>(near), !sign_bits<T>(Bits<T>(invalid))};
   }
 
   // How many distances are below each pivot. counts_ gets the same tile by tile.
   Counts count_below(const Pivots& pivots, ThreadPool thread_pool) {
-    constexpr Index kRun = 8;  // Counting one tile is too short a task.
-    const Index tiles = tiles_.size();
-    thread_pool.for_each(divide_up(tiles, kRun), [&, pivots](Index run) {
-      for (Index t = run * kRun; t < std::min(tiles, (run + 1) * kRun); ++t) {
-        const T* from = entries(t);
-        Vec<Int<T>> below[kPivots] = {};
-        each_vector<T>(tiles_[t], [&](Index, Index, Index at) {
-          HSIC_UNROLL
-          for (int p = 0; p < kPivots; ++p) below[p] -= load(from + at) < pivots[p];
-        });
-        for (int p = 0; p < kPivots; ++p) counts_[t][p] = sum_lanes<Int<T>>(below[p]);
-      }
+    // Each thread counts the tiles that it measured, in a few tasks.
+    const Span all{0, Index(tiles_.size())};
+    const Index runs = std::min<Index>(all.size, 8 * thread_pool.threads);
+    thread_pool.for_each(runs, [&](Index run) {
+      const Span own = all.cut(run, runs);
+      for (Index t = own.begin; t < own.end(); ++t) counts_[t] = count_in_tile(t, entries(t), pivots);
     });
     Counts total{};
     for (const Counts& counts : counts_)
@@ -230,13 +284,14 @@ class Median {
 
   // Cuts the range on a logarithmic scale until it holds few distances, or rounding hides the rest.
   Range narrow(Range range, Index rank, ThreadPool thread_pool) {
-    const Index few = std::max<Index>(16, range.count / 1024);
+    const Index few = std::max<Index>(4, range.count / 1024);
     Index below = 0;
     while (range.count > few && range.high > range.low * (1 + std::max(error(), 1e-9))) {
-      const double low = std::log(double(range.low)), high = std::log(double(range.high));
+      // A number's bits grow about as its logarithm does.
+      const Int<T> low = same_bits<Int<T>>(range.low), high = same_bits<Int<T>>(range.high);
       Pivots pivots;
       for (int p = 0; p < kPivots; ++p)
-        pivots[p] = T(std::exp(low + (high - low) * (p + 1) / (kPivots + 1)));
+        pivots[p] = same_bits<T>(low + (high - low) / (kPivots + 1) * (p + 1));
       const Counts counts = count_below(pivots, thread_pool);
       Index through = below + range.count;
       for (int p = 0; p < kPivots; ++p) {
@@ -277,25 +332,30 @@ class Median {
   template <class F>
   void each_between(Index t, const T* stored, T low, T high, F body) const {
     const Tile& tile = tiles_[t];
+    low = std::max(low, kLeast);
     each_entry_where(
-        tile, stored, [=](Vec<T> v) { return (v >= low) & (v < high); },
-        [&](Index i, Index j) { body(tile.rows.begin + i, tile.cols.begin + j); });
+        tile.halved(), stored,
+        [=](Vec<T> v) { return (magnitude<T>(v) >= low) & (magnitude<T>(v) < high); },
+        [&](Index i, Index j) {
+          if (i < j || !tile.diagonal()) body(tile.rows.begin + i, tile.cols.begin + j);
+        });
   }
 
+  // starts_ then tells which tiles may hold the median, or a pair that is tied with it.
   double select(Range range, Index rank, ThreadPool thread_pool) {
-    const auto bounds = widen(range.low, range.high);
+    const auto around = widen(range.low * (1 - kTie), range.high * (1 + kTie));
+    const auto bounds = widen(around.first, around.second);
     const Counts counts = count_below({bounds.first, bounds.second}, thread_pool);
-    std::vector<double> candidates(counts[1] - counts[0]);
-    std::vector<Index> starts(tiles_.size() + 1);
+    candidates_.resize(counts[1] - counts[0]);
     for (std::size_t t = 0; t < tiles_.size(); ++t)
-      starts[t + 1] = starts[t] + counts_[t][1] - counts_[t][0];
+      starts_[t + 1] = starts_[t] + counts_[t][1] - counts_[t][0];
     thread_pool.for_each(tiles_.size(), [&](Index t) {
-      Index at = starts[t];
-      if (at == starts[t + 1]) return;
+      Index at = starts_[t];
+      if (at == starts_[t + 1]) return;
       each_between(t, entries(t), bounds.first, bounds.second,
-                   [&](Index i, Index j) { candidates[at++] = exact(i, j); });
+                   [&](Index i, Index j) { candidates_[at++] = exact(i, j); });
     });
-    return nth(candidates, rank - counts[0]);
+    return nth(candidates_, rank - counts[0]);
   }
 
   // each_pair(body) calls body(i, j) for all the pairs that may be tied with the median.
@@ -321,25 +381,49 @@ class Median {
   }
 
   Index most_ties_ = 0;
+  Input input_;
   Grid grid_;
   Pairs<T> pairs_;
-  Buffer<T> distances_;
+  std::optional<Pairs<T>> with_bandwidth_;
+  Buffer<T> scratch_;
+  T* distances_ = nullptr;
   std::vector<Tile> tiles_;
   std::vector<Counts> counts_;
   std::vector<Range> ranges_;
+  std::vector<Index> starts_;
+  std::vector<double> candidates_;
 };
 
-// Returns the most pairs that were tied with a median, or 0 if no slopes are wanted.
+// What the median rule is to leave for a pass over tiles: either each member's pairs, or the mean of
+// their Gram matrices, which must be of one block. Or neither.
 template <class T>
-Index median_rule(const Input& input, Resources resources, double* sigmas, MedianSlopes slopes) {
+struct MedianTiles {
+  T *pairs = nullptr, *mean = nullptr;
+};
+
+// Writes the input's `sigmas`. Returns the most pairs that were tied with a median, or 0 if no
+// slopes are wanted.
+template <class T>
+Index median_rule(const Input& input, Resources resources, double* sigmas, MedianSlopes slopes,
+                  MedianTiles<T> keep) {
   const Grid grid{input.n, resources.block};
-  const BatchSchedule schedule(
-      ThreadPool::for_job(resources.threads, input.count, input.n, input.d), input.count,
-      grid.block_tiles(), Median<T>::bytes(input, grid));
+  const ThreadPool pool = ThreadPool::for_job(resources.threads, input.count, input.n, input.d);
+  const Block whole{{0, input.n}, {0, input.n}, 0};
+  std::optional<WeightedSum<T>> mean;
+  if (keep.mean) mean.emplace(input, grid, pool);
+  const BatchSchedule schedule =
+      mean ? mean->schedule()
+           : BatchSchedule(pool, input.count, grid.block_tiles(), Median<T>::bytes(input, grid));
   std::vector<Median<T>> workers = schedule.make_workers<Median<T>>(input, grid);
+  const Index size = grid.tiles() * kTileSize;
+  const Buffer<T> scratch(mean ? schedule.workers() * size : 0);
   schedule.for_each([&](Index w, Index member) {
-    sigmas[member] = workers[w].run(member, slopes.of(member, input.n, input.d), schedule.inner());
+    T* const tiles = mean ? &scratch[w * size] : keep.pairs ? keep.pairs + member * size : nullptr;
+    workers[w].run(member, sigmas[member], slopes.of(member, input.n, input.d), tiles,
+                   schedule.inner());
+    if (mean) mean->add_member(w, member, whole, {Stored<T>::pairs, tiles});
   });
+  if (mean) mean->finish(whole, nullptr, keep.mean);
   Index ties = 0;
   for (const Median<T>& worker : workers) ties = std::max(ties, worker.most_ties());
   return ties;

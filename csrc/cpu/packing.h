@@ -19,19 +19,19 @@ template <class T>
 struct alignas(64) Norms {
   T own[kTile];    // Each row's product with itself, which for a paired one is not quite |a|².
   T reach[kTile];  // The larger of that and |a|². A distance's rounding is relative to these.
-  T largest;       // The largest reach of the strip.
+  T largest;       // The largest reach. Direct rows have only this, from `unreliable_below`.
 
-  void set(const Squares& squares, bool paired) {
-    for (Index i = 0; i < kTile; i += kWideLanes) {
+  void set(const Squares& squares, Index rows, bool paired) {
+    const Index end = round_up(rows, kPanel);
+    for (Index i = 0; i < end; i += kWideLanes) {
       const Wide plain = load(squares.plain + i);
       const Wide product = paired ? plain - 2 * load(squares.paired + i) : plain;
       store_wide(own + i, product);
       store_wide(reach + i, at_least(product, plain));
     }
     Vec<T> most{};
-    for (Index i = 0; i < kTile; i += kLanes<T>) most = at_least(most, load(reach + i));
-    largest = 0;
-    for (int lane = 0; lane < kLanes<T>; ++lane) largest = at_least(largest, most[lane]);
+    for (Index i = 0; i < end; i += kLanes<T>) most = at_least(most, load(reach + i));
+    largest = largest_lane<T>(most);
   }
 };
 
@@ -95,7 +95,30 @@ void add_squares(const T* lines, Index depth, double* plain, double* paired) {
   }
 }
 
-// The features must start at a multiple of a vector's length.
+// For direct rows: the squared distance below which that of a packed row may be wrong. It is
+// infinite if a number was cut off, `tiny` if a difference could underflow when it is squared, and
+// otherwise zero, so that equal rows need no second look.
+template <class T>
+T unreliable_below(const Frame<T>& frame, Span rows, T tiny) {
+  constexpr T kSmall = T(kSingle<T> ? 0x1p-36 : 0x1p-360);
+  Vec<T> least = splat(kSmall), most{};
+  for (Index k = 0; k < frame.d(); k += kLanes<T>)
+    for (Index i = rows.begin; i < rows.end(); ++i) {
+      const Vec<T> raw = load_some(frame.row(i) + k, frame.d() - k);
+      const Vec<T> size = magnitude<T>(raw * frame.scale());
+      least = raw != 0 ? at_most(least, size) : least, most = at_least(most, size);
+    }
+  if (sign_bits<T>(Bits<T>(most >= Frame<T>::kFar))) return INFINITY;
+  return sign_bits<T>(Bits<T>(least < kSmall)) ? tiny : 0;
+}
+
+template <class T>
+void pack_strip(const Frame<T>& frame, Span rows, Span features, Panels<T> to) {
+  for (Index i = 0; i < round_up(rows.size, kPanel); i += kLanes<T>)
+    pack_rows(frame, rows.begin + i, rows.size - i, features, to.at(i, 0));
+}
+
+// The same, with the rows' squares. The features must start at a multiple of a vector's length.
 template <class T>
 __attribute__((noinline)) void pack_strip(const Frame<T>& frame, Span rows, Span features,
                                           Panels<T> to, Squares& squares) {

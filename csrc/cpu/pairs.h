@@ -3,7 +3,7 @@
 //
 // s comes from |a|² + |b|² - 2 a·b. Where that has lost its digits the pair is "near": it is
 // measured again by direct differences, and stored with its sign bit set, so that the backward pass
-// takes direct differences too.
+// takes direct differences too. Direct rows have near pairs only at the ends of the type's range.
 #pragma once
 
 #include "inner.h"
@@ -14,10 +14,9 @@ template <class T>
 class Pairs : public InnerProducts<T> {
  public:
   using InnerProducts<T>::frame;
+  using InnerProducts<T>::kTiny;
 
   static constexpr T kNear = T(kNearShare);
-  // Below this, products underflow.
-  static constexpr T kTiny = 1 / (Frame<T>::kFar * Frame<T>::kFar);
 
   Pairs(const Input& input, Grid grid, bool centred)
       : InnerProducts<T>(input, grid, centred),
@@ -26,11 +25,25 @@ class Pairs : public InnerProducts<T> {
   // Writes one tile of the block that was last packed.
   void compute(const Tile& tile, T* out) const {
     const auto [rows, cols] = this->multiply_rows(tile, out);
-    if (!frame.linear()) to_distances(tile, *rows, *cols, out);
+    if (frame.linear()) return;
+    const bool has_near = frame.direct() ? from_differences(tile, *rows, *cols, out)
+                                         : from_products(tile, *rows, *cols, out);
+    if (has_near) measure_near_pairs(tile, out);
   }
 
  private:
-  void to_distances(const Tile& tile, const Norms<T>& rows, const Norms<T>& cols, T* out) const {
+  // Both turn what `out` holds into s, and return whether any pair is near.
+  bool from_differences(Tile tile, const Norms<T>& rows, const Norms<T>& cols, T* out) const {
+    const T to_s = T(frame.to_s()), unreliable = std::max(rows.largest, cols.largest);
+    const T below = unreliable <= harmless_ ? 0 : unreliable;
+    each_vector<T>(tile, [=](Index, Index, Index at) {
+      const Vec<T> distance = load(out + at);
+      store(out + at, distance < below ? -distance : distance * to_s);
+    });
+    return below > 0;
+  }
+
+  bool from_products(Tile tile, const Norms<T>& rows, const Norms<T>& cols, T* out) const {
     const T to_s = T(frame.to_s());
     // Close to the centre on the scale of sigma, the lost digits are below a kernel's own rounding.
     // Plain distances have no such scale.
@@ -44,7 +57,7 @@ class Pairs : public InnerProducts<T> {
           const Vec<T> reach = rows.reach[i] + load(cols.reach + j);
           near =
               Bits<T>(distance - (kNear * reach + kTiny)) & Bits<T>(harmless - reach) & kSignBit<T>;
-          any |= near;
+          any |= tile.diagonal() ? near & Bits<T>(lane_numbers<T>() != Int<T>(i - j)) : near;
         }
         store(out + at, Vec<T>(Bits<T>(at_least(distance, Vec<T>{}) * to_s) | near));
       });
@@ -53,7 +66,11 @@ class Pairs : public InnerProducts<T> {
                                             : convert(std::true_type{});
     if (tile.diagonal())
       for (Index i = 0; i < tile.rows.size; ++i) out[i * kTile + i] = rows.own[i] * to_s * 0;
-    if (!sign_bits<T>(any)) return;
+    return sign_bits<T>(any);
+  }
+
+  void measure_near_pairs(const Tile& tile, T* out) const {
+    const T to_s = T(frame.to_s());
     each_entry_where(
         tile, out, [](Vec<T> s) { return s; },
         [&](Index i, Index j) {

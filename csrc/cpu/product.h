@@ -18,6 +18,9 @@ namespace hsic {
 
 constexpr Index kPanel = 16;
 
+// What is summed over k: a b, the same by Winograd's identity, or (a - b)² for direct rows.
+enum class Terms { plain, paired, differences };
+
 // A matrix stored as panels of 16 values of i, with k running slowest inside each panel.
 template <class T>
 struct Panels {
@@ -48,12 +51,12 @@ struct TileFactor {
   const T* at(Index i, Index k) const { return data + i * kDown + k * kAlong; }
 };
 
-template <class T, int Vecs, bool Paired, Index Down, Index Along>
+template <class T, int Vecs, Terms Kind, Index Down, Index Along>
 HSIC_INLINE void multiply_registers(const T* a, Panels<T> b, Index col, Index vecs, Index depth,
                                     bool add, T* out) {
   if constexpr (Vecs > 1) {
     if (vecs < Vecs)
-      return multiply_registers<T, Vecs - 1, Paired, Down, Along>(a, b, col, vecs, depth, add, out);
+      return multiply_registers<T, Vecs - 1, Kind, Down, Along>(a, b, col, vecs, depth, add, out);
   }
   const T* columns[Vecs];
   Vec<T> sums[kRegisterRows][Vecs] = {};
@@ -69,7 +72,7 @@ HSIC_INLINE void multiply_registers(const T* a, Panels<T> b, Index col, Index ve
   const auto left = [&](int r, Index k) { return a[r * Down + k * Along]; };
   const auto right = [&](int v, Index k) { return load(columns[v] + k * kPanel); };
   Index k = 0;
-  for (; Paired && k + 3 <= depth; k += 3) {
+  for (; Kind == Terms::paired && k + 3 <= depth; k += 3) {
     each_sum([&](Vec<T>& sum, int r, int v) {
       sum += (left(r, k) - right(v, k + 1)) * (right(v, k) - left(r, k + 1));
     });
@@ -77,7 +80,10 @@ HSIC_INLINE void multiply_registers(const T* a, Panels<T> b, Index col, Index ve
   }
 #pragma GCC unroll 2
   for (; k < depth; ++k)
-    each_sum([&](Vec<T>& sum, int r, int v) { sum += left(r, k) * right(v, k); });
+    each_sum([&](Vec<T>& sum, int r, int v) {
+      const Vec<T> difference = left(r, k) - right(v, k);
+      sum += Kind == Terms::differences ? difference * difference : left(r, k) * right(v, k);
+    });
   if (add)
     each_sum([&](Vec<T>& sum, int r, int v) { sum += load(out + r * kTile + v * kLanes<T>); });
   each_sum([&](Vec<T>& sum, int r, int v) { store(out + r * kTile + v * kLanes<T>, sum); });
@@ -97,10 +103,10 @@ struct Product {
 };
 
 // Writes whole vectors and whole register blocks, so a little more than rows x cols.
-template <bool Paired = false, class Left, class T>
+template <Terms Kind = Terms::plain, class Left, class T>
 __attribute__((noinline)) void multiply(Left a, Panels<T> b, Product product, T* out) {
   // A chunk of b stays in the first-level cache. Short sums also round less than one long sum.
-  constexpr Index kChunk = Paired ? 129 : 128, kWidth = kRegisterVecs * kLanes<T>;
+  constexpr Index kChunk = Kind == Terms::paired ? 129 : 128, kWidth = kRegisterVecs * kLanes<T>;
   const Index rows = product.rows, cols = round_up(product.cols, kLanes<T>), depth = product.depth;
   constexpr Index kLine = 64, kLinesAtOnce = kVectorBytes == 64 ? 24 : 8;
   const char* ahead = static_cast<const char*>(product.prefetch.data);
@@ -113,7 +119,7 @@ __attribute__((noinline)) void multiply(Left a, Panels<T> b, Product product, T*
         if (col >= end) break;
         for (Index line = 0; line < kLinesAtOnce && ahead < ahead_end; ++line, ahead += kLine)
           __builtin_prefetch(ahead, 0, 2);
-        multiply_registers<T, kRegisterVecs, Paired, Left::kDown, Left::kAlong>(
+        multiply_registers<T, kRegisterVecs, Kind, Left::kDown, Left::kAlong>(
             a.at(i, k), b.from(0, k), col, (end - col) / kLanes<T>, std::min(kChunk, depth - k),
             k > 0 || product.add, out + i * kTile + col);
       }

@@ -7,9 +7,12 @@
 // Block by block, in two steps. `add` computes each tile of W once. `apply` then gives each strip
 // of rows to one thread, for the product W X, which reads a tile as it is for its rows and
 // transposed for its columns. Near pairs are left out of it and added by direct differences.
+//
+// For direct rows, `add` takes each tile of W on to its sums of differences, and `apply` adds those.
 #pragma once
 
 #include "reader.h"
+#include "weights.h"
 
 namespace hsic {
 
@@ -49,13 +52,18 @@ class Pullback {
   }
 
   // The margin of `g` must be clear. `pairs` and `slopes` are from Reader::read.
-  void add(const Tile& tile, const T* g, const T* pairs, const T* slopes) {
+  void add(const Tile& tile, const Reader<T>& reader, const T* g, const T* pairs, const T* slopes) {
     TileSummary& summary = summaries_[tile.index];
     T* const w = weights(tile);
     summary.has_near = false;
     if (linear_) return void(std::copy_n(g, tile.rows.size * kTile, w));
-    weigh(tile, g, pairs, slopes, w, summary);
-    if (to_rows_) sum_lines(tile, w, summary);
+    TileBuffer<T> scratch;
+    const bool direct = reader.frame().direct();
+    weigh(tile, g, pairs, slopes, direct ? scratch.data : w, summary);
+    if (!to_rows_) return;
+    if (!direct) return sum_lines(tile, w, summary.row_sums, summary.col_sums);
+    sum_differences(tile, scratch.data, reader.packed(tile.rows), reader.packed(tile.cols),
+                    reader.frame().d(), w);
   }
 
   // Adds the block's share to the totals, as if G had been multiplied by `factor`.
@@ -69,12 +77,12 @@ class Pullback {
       return write_weights(block, factor, frame.n(), totals.data + member * frame.n() * frame.n(),
                            thread_pool);
     double* const row_sums = &totals.row_sums[member * frame.n()];
-    if (!linear_) collect_row_sums(block, row_sums);
+    if (!linear_ && !frame.direct()) collect_row_sums(block, row_sums);
     const Job job{block, frame, totals.data + member * frame.n() * frame.d(), row_sums,
                   2 * factor * frame.to_s() * frame.scale()};
     const Span features{0, frame.d()};
     const Index strips = block.strips();
-    columns_.start(strips * features.tiles(), thread_pool, Packer{job});
+    if (!frame.direct()) columns_.start(strips * features.tiles(), thread_pool, Packer{job});
 
     // With few strips, threads share a strip by its columns. Neighbouring tasks have the larger
     // factor in common: a part of X if the rows are long, and otherwise a strip of W.
@@ -164,27 +172,6 @@ class Pullback {
         });
   }
 
-  // Sums W along rows and columns. In short runs, so that they round less than the product that
-  // they are taken from.
-  static void sum_lines(const Tile& tile, const T* w, TileSummary& summary) {
-    constexpr int kVecs = kTile / kLanes<T>, kRun = 8;
-    Vec<T> cols[kVecs] = {};
-    for (Index top = 0; top < tile.rows.size; top += kRun) {
-      Vec<T> run[kVecs] = {};
-      for (Index i = top; i < std::min(top + kRun, tile.rows.size); ++i) {
-        Vec<T> row{};
-        HSIC_UNROLL
-        for (int v = 0; v < kVecs; ++v) {
-          const Vec<T> entries = load(w + i * kTile + v * kLanes<T>);
-          row += entries, run[v] += entries;
-        }
-        summary.row_sums[i] = sum_lanes<T>(row);
-      }
-      for (int v = 0; v < kVecs; ++v) cols[v] += run[v];
-    }
-    std::memcpy(summary.col_sums, cols, sizeof cols);
-  }
-
   void collect_row_sums(const Block& block, double* sums) const {
     for (Index t = 0; t < block.tiles(); ++t) {
       const Tile tile = block.tile(t);
@@ -215,36 +202,65 @@ class Pullback {
     const auto [first, last] = block.ends(strip);
     const bool started = pull_near(job, rows, others, features, first) || !first;
     // Two factors, because a float32 gradient may be in range where their product is not.
-    const double root = std::ldexp(1.0, std::isnormal(job.factor) ? std::ilogb(job.factor) / 2 : 0);
+    const double root = power_of_two(std::isnormal(job.factor) ? exponent_of(job.factor) / 2 : 0);
     const T factors[2] = {T(root), T(job.factor / root)};
 
     for (Index t = 0; t < features.tiles(); ++t) {
       const Span part = features.tile(t);
       TileBuffer<T> product;
-      for (Index u = 0; u < others.tiles(); ++u) {
-        const Span other = others.tile(u);
-        const T* const w = weights(block.tile(rows, other));
-        // Another thread may have written the next tile.
-        const Span after = u + 1 < others.tiles() ? others.tile(u + 1) : others.tile(0);
-        const Prefetch next{weights(block.tile(rows, after)), kTileSize * sizeof(T)};
-        const auto times = [&](auto left) {
-          multiply(left, columns(job, other, part),
-                   {rows.size, part.size, other.size, u > 0, false, next}, product.data);
-        };
-        rows.begin < other.begin ? times(TileFactor<T, false>{w}) : times(TileFactor<T, true>{w});
-      }
-      const Panels<T> own = last ? columns(job, rows, part) : Panels<T>{};
+      const bool direct = job.frame.direct();
+      direct ? gather_differences(job, rows, others, product.data)
+             : multiply_strip(job, rows, others, part, product.data);
+      const Panels<T> own = last && !direct ? columns(job, rows, part) : Panels<T>{};
       for (Index i = 0; i < rows.size; ++i) {
         T* const out = job.out + (rows.begin + i) * d + part.begin;
         const T row_sum = T(job.row_sums[rows.begin + i]);
         for (Index k = 0; k < part.size; k += kLanes<T>) {
           Vec<T> sum = load(product.data + i * kTile + k);
           if (started) sum += load_some(out + k, part.size - k);
-          if (last) sum = (sum - row_sum * load(own.at(k, i))) * factors[0] * factors[1];
+          if (own.data) sum -= row_sum * load(own.at(k, i));
+          if (last) sum = sum * factors[0] * factors[1];
           store_some(out + k, sum, part.size - k);
         }
       }
     }
+  }
+
+  // W X, for one strip of rows and one tile of features.
+  void multiply_strip(const Job& job, Span rows, Span others, Span part, T* product) const {
+    for (Index u = 0; u < others.tiles(); ++u) {
+      const Span other = others.tile(u);
+      const T* const w = weights(job.block.tile(rows, other));
+      // Another thread may have written the next tile.
+      const Span after = u + 1 < others.tiles() ? others.tile(u + 1) : others.tile(0);
+      const Prefetch next{weights(job.block.tile(rows, after)),
+                          others.tiles() > 1 ? Index(kTileSize * sizeof(T)) : 0};
+      const auto times = [&](auto left) {
+        multiply(left, columns(job, other, part),
+                 {rows.size, part.size, other.size, u > 0, false, next}, product);
+      };
+      rows.begin < other.begin ? times(TileFactor<T, false>{w}) : times(TileFactor<T, true>{w});
+    }
+  }
+
+  // The sum of W_ij (x_j - x_i), for one strip of direct rows.
+  void gather_differences(const Job& job, Span rows, Span others, T* sums) const {
+    const Index d = job.frame.d();
+    for (Index k = 0; k < d; k += kLanes<T>)
+      for (Index i = 0; i < rows.size; i += kLanes<T>) {
+        Vec<T> v[kLanes<T>] = {};
+        for (Index u = 0; u < others.tiles(); ++u) {
+          const Span other = others.tile(u);
+          const T* const lines =
+              weights(job.block.tile(rows, other)) + (rows.begin < other.begin ? d * kTile : 0);
+          HSIC_UNROLL
+          for (int r = 0; r < kLanes<T>; ++r)
+            if (k + r < d) v[r] += load(lines + (k + r) * kTile + i);
+        }
+        transpose<T>(v);
+        HSIC_UNROLL
+        for (int r = 0; r < kLanes<T>; ++r) store(sums + (i + r) * kTile + k, v[r]);
+      }
   }
 
   // Adds the near pairs by direct differences. Returns whether it wrote to `out`.

@@ -29,17 +29,20 @@ class Reader {
 
   const Frame<T>& frame() const { return pairs_.frame; }
 
+  // A strip of direct rows, in their frame.
+  Panels<T> packed(Span rows) const { return pairs_.packed(rows); }
+
   // An input with one member answers for every member of a batch. Without `values`, only slopes
-  // can be read.
+  // can be read, until it seeks another member.
   void seek(Index member, const Block& block, Stored<T> stored, ThreadPool thread_pool,
             bool values = true) {
     if (input_.count == 1) member = 0;
     stored_ = stored;
     stored_.data += member * stored.member_stride;
     if (stored.content == Stored<T>::values) return;
-    if (member != member_) select(member);
+    if (member != member_) select(member, values);
     if (input_.given()) return;
-    if (stored.content != Stored<T>::pairs && (values || !frame().linear()))
+    if (frame().direct() || (stored.content != Stored<T>::pairs && (values || !frame().linear())))
       pairs_.pack(block, thread_pool);
   }
 
@@ -85,10 +88,10 @@ class Reader {
     return values;
   }
 
-  void select(Index member) {
+  void select(Index member, bool values) {
     member_ = member;
     if (!input_.given()) pairs_.frame.select(member);
-    if (!centred_) return;
+    if (!centred_ || !values) return;
     if (input_.kernel.precomputed())
       typical_ = typical_entry(input_.n, [&](Index i, Index j) {
         return input_.rows<T>(member)[i * input_.row_stride + j];
@@ -138,8 +141,9 @@ class Reader {
 // is left of its entries.
 template <class From, class To>
 void centre(const Tile& tile, const From* from, const double* offsets, To* to) {
-  alignas(64) double cols[kTile] = {};
-  std::copy_n(offsets + tile.cols.begin, tile.cols.size, cols);
+  alignas(64) double cols[kTile];
+  for (Index j = 0; j < tile.cols.size; j += kWideLanes)
+    store(cols + j, load_some(offsets + tile.cols.begin + j, tile.cols.size - j));
   const double* rows = offsets + tile.rows.begin;
   each_vector<double>(tile, [&](Index i, Index j, Index at) {
     store_wide(to + at, load_wide(from + at) - (rows[i] + load(cols + j)));

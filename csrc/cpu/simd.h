@@ -82,6 +82,19 @@ HSIC_INLINE void store(T* to, Vec<T> v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+template <class T>
+HSIC_INLINE Vec<Int<T>> lane_numbers() {
+  static constexpr Int<T> kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
+template <class To, class From>
+HSIC_INLINE To same_bits(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 // Reads no more than `count` elements, and fills up with zeros.
 template <class T>
 HSIC_INLINE Vec<T> load_some(const T* from, Index count) {
@@ -89,6 +102,10 @@ HSIC_INLINE Vec<T> load_some(const T* from, Index count) {
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // It does not check masked accesses.
   if constexpr (kSingle<T>) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
   if constexpr (!kSingle<T>) return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  const __m256i mask = __m256i(lane_numbers<T>() < Int<T>(count));
+  if constexpr (kSingle<T>) return _mm256_maskload_ps(from, mask);
+  if constexpr (!kSingle<T>) return _mm256_maskload_pd(from, mask);
 #else
   Vec<T> v{};
   HSIC_UNROLL
@@ -226,38 +243,58 @@ HSIC_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
 #endif
 }
 
-template <class T, int Distance, int... Lane>
-HSIC_INLINE T fold(Vec<T> v, std::integer_sequence<int, Lane...> lanes) {
+template <class T, int Distance, class F, int... Lane>
+HSIC_INLINE T fold(Vec<T> v, F join, std::integer_sequence<int, Lane...> lanes) {
   if constexpr (Distance == 0) {
     return v[0];
   } else {
-    return fold<T, Distance / 2>(v + shuffle<T, (Lane ^ Distance)...>(v, v), lanes);
+    return fold<T, Distance / 2>(join(v, shuffle<T, (Lane ^ Distance)...>(v, v)), join, lanes);
   }
 }
 
 template <class T>
 HSIC_INLINE T sum_lanes(Vec<T> v) {
-  return fold<T, kLanes<T> / 2>(v, std::make_integer_sequence<int, kLanes<T>>{});
+  return fold<T, kLanes<T> / 2>(
+      v, [](Vec<T> a, Vec<T> b) { return a + b; }, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
-// Exchanges the off-diagonal quarters of every square of side 2 Side, then of the smaller ones.
-template <class T, int Side, int... Lane>
-HSIC_INLINE void exchange(Vec<T>* v, std::integer_sequence<int, Lane...> lanes) {
-  constexpr int kOther = kLanes<T>;
-  HSIC_UNROLL
-  for (int i = 0; i < kLanes<T>; ++i) {
-    if (i & Side) continue;
-    const Vec<T> a = v[i], b = v[i + Side];
-    v[i] = shuffle<T, (Lane & Side ? kOther + Lane - Side : Lane)...>(a, b);
-    v[i + Side] = shuffle<T, (Lane & Side ? kOther + Lane : Lane + Side)...>(a, b);
-  }
-  if constexpr (Side > 1) exchange<T, Side / 2>(v, lanes);
-}
-
-// Transposes a square of kLanes vectors in registers.
 template <class T>
+HSIC_INLINE T largest_lane(Vec<T> v) {
+  return fold<T, kLanes<T> / 2>(
+      v, [](Vec<T> a, Vec<T> b) { return at_least(a, b); },
+      std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Lanes of a whose number has the bit `Side` change places with the lanes of b that lack it.
+template <class T, int Side, int... Lane>
+HSIC_INLINE void exchange(Vec<T>& a, Vec<T>& b, std::integer_sequence<int, Lane...>) {
+  constexpr int kOther = kLanes<T>;
+  const Vec<T> first = shuffle<T, (Lane & Side ? kOther + Lane - Side : Lane)...>(a, b);
+  b = shuffle<T, (Lane & Side ? kOther + Lane : Lane + Side)...>(a, b);
+  a = first;
+}
+
+// Lane i of the result is the sum of the lanes of v[i]. It overwrites the kLanes vectors.
+template <class T, int Side = kLanes<T> / 2>
+HSIC_INLINE Vec<T> sum_each(Vec<T>* v) {
+  HSIC_UNROLL
+  for (int i = 0; i < Side; ++i) {
+    exchange<T, Side>(v[i], v[i + Side], std::make_integer_sequence<int, kLanes<T>>{});
+    v[i] += v[i + Side];
+  }
+  if constexpr (Side > 1) return sum_each<T, Side / 2>(v);
+  return v[0];
+}
+
+// Transposes a square of kLanes vectors in registers: it exchanges the off-diagonal quarters of
+// every square of side 2 Side, then of the smaller ones.
+template <class T, int Side = kLanes<T> / 2>
 HSIC_INLINE void transpose(Vec<T>* v) {
-  exchange<T, kLanes<T> / 2>(v, std::make_integer_sequence<int, kLanes<T>>{});
+  HSIC_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i)
+    if (!(i & Side))
+      exchange<T, Side>(v[i], v[i + Side], std::make_integer_sequence<int, kLanes<T>>{});
+  if constexpr (Side > 1) transpose<T, Side / 2>(v);
 }
 
 template <class T>

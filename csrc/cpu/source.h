@@ -31,20 +31,19 @@ class Source {
       : input_(pass.inputs[side]),
         grid_(grid_of(pass)),
         thread_pool_(thread_pool_for(pass)),
-        backward_(backward),
+        filled_(backward || pass.filled[side]),
         averaged_(pass.averaged(side)),
         repeated_((input_.count > 1 || pass.outputs() > 1) && all_alike(input_) && !input_.given()),
         kept_pairs_(averaged_ ? nullptr : static_cast<T*>(pass.kept[side])),
         kept_mean_(averaged_ ? static_cast<T*>(pass.kept[side]) : nullptr),
         pairs_(repeated_ && !kept_pairs_ ? grid_.block_tiles() * kTileSize : 0),
         mean_(averaged_ && !kept_mean_ ? grid_.block_tiles() * kTileSize : 0) {
-    if (pass.kept[side] && !backward)
+    if (pass.kept[side] && !filled_)
       ask_for_huge_pages(pass.kept[side],
                          (averaged_ ? 1 : input_.count) * grid_.tiles() * kTileSize * sizeof(T));
-    if (repeated_ && !(backward && kept_pairs_)) reader_.emplace(input_, grid_);
-    if (averaged_ && !(backward && kept_mean_))
-      weighted_sum_.emplace(input_, grid_, thread_pool_,
-                            std::vector<double>(input_.count, 1.0 / input_.count));
+    if (repeated_ && !(filled_ && kept_pairs_)) reader_.emplace(input_, grid_);
+    if (averaged_ && !(filled_ && kept_mean_))
+      weighted_sum_.emplace(input_, grid_, thread_pool_);
   }
 
   // Where to find one block's tiles of the input's own members, which it computes if they repeat.
@@ -52,7 +51,7 @@ class Source {
     T* const to = kept_pairs_ ? kept_pairs_ + block.first_tile * kTileSize : pairs_.data();
     if (!repeated_) {
       if (!kept_pairs_) return {};
-      const auto content = backward_ ? Stored<T>::pairs : Stored<T>::room_for_pairs;
+      const auto content = filled_ ? Stored<T>::pairs : Stored<T>::room_for_pairs;
       return {content, to, grid_.tiles() * kTileSize};
     }
     if (reader_ && computed_ != block.first_tile) {
@@ -79,7 +78,7 @@ class Source {
   Input input_;
   Grid grid_;
   ThreadPool thread_pool_;
-  bool backward_, averaged_, repeated_;
+  bool filled_, averaged_, repeated_;
   T *kept_pairs_, *kept_mean_;
   Buffer<T> pairs_, mean_;
   std::optional<Reader<T>> reader_;

@@ -26,13 +26,6 @@ void with_type(Storage type, F body) {
   if (type == Storage::float64) body(double{});
 }
 
-template <class To, class From>
-HSIC_INLINE To same_bits(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 // The conversions have masks in place of branches, so that loops over them are vectorised.
 HSIC_INLINE double widen(double x) { return x; }
 HSIC_INLINE float widen(float x) { return x; }

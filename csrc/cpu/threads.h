@@ -38,6 +38,7 @@ struct ThreadPool {
 #if defined(_OPENMP)
     if (threads > 1 && tasks > 1) return share(tasks, body);
 #endif
+    if (tasks == 1) return void(body(0));  // The loop around it looks for Ctrl-C.
     for (Index task = 0; task < tasks; ++task) stop_if_interrupted(), body(task);
   }
 
@@ -125,7 +126,7 @@ class BatchSchedule {
   void for_each(F body) const {
     thread_pool_.for_each(workers_, [&](Index worker) {
       for (Index member = first_member(worker); member < first_member(worker + 1); ++member)
-        body(worker, member);
+        stop_if_interrupted(), body(worker, member);
     });
   }
 

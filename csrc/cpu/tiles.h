@@ -45,6 +45,11 @@ struct Tile {
   bool diagonal() const { return rows.begin == cols.begin; }
   Tile halved() const { return {rows, cols, index, diagonal()}; }
   Index first_col(Index row) const { return upper ? row / kBand * kBand : 0; }
+  Index end_row(Index col) const {
+    return upper ? std::min(rows.size, (col / kBand + 1) * kBand) : rows.size;
+  }
+  // The columns with their margin. Sums along rows take all of these.
+  Index width() const { return cols.size <= 16 ? 16 : cols.size <= 32 ? 32 : kTile; }
 };
 
 struct Block {
@@ -138,10 +143,34 @@ HSIC_INLINE void each_vector(const Tile& tile, F body) {
       _Pragma("GCC unroll 4") for (Index j = 0; j < kTile; j += Lanes) body(i, j, i * kTile + j);
     }
   } else {
-    for (Index i = 0; i < rows; ++i)
-      for (Index j = tile.first_col(i); j < cols; j += Lanes) body(i, j, i * kTile + j);
+    for (Index j = 0; j < cols; j += Lanes)
+      for (Index i = 0, end = tile.end_row(j); i < end; ++i) body(i, j, i * kTile + j);
   }
 }
+
+// Calls body with the tile's width as a constant.
+template <class F>
+HSIC_INLINE void with_width(const Tile& tile, F body) {
+  if (tile.width() == 16) return body(std::integral_constant<Index, 16>{});
+  if (tile.width() == 32) return body(std::integral_constant<Index, 32>{});
+  body(std::integral_constant<Index, kTile>{});
+}
+
+// A vector for each row of a tile, whose lanes are still to be added up.
+template <class T>
+struct RowParts {
+  Vec<T> parts[kTile];
+
+  // Writes whole vectors of sums.
+  void write_sums(Index rows, T* sums) const {
+    for (Index top = 0; top < rows; top += kLanes<T>) {
+      Vec<T> v[kLanes<T>];
+      HSIC_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) v[i] = parts[std::min(top + i, rows - 1)];
+      store(sums + top, sum_each<T>(v));
+    }
+  }
+};
 
 // Calls body(row, col) for each entry whose sign bit is set in test(its vector).
 template <class T, class Test, class F>
@@ -163,17 +192,15 @@ void mirror(const Tile& tile, T* entries) {
       copy_transposed(entries + j * kTile + i, kTile, entries + i * kTile + j, kTile);
 }
 
-// Zeroes the columns past the edge of the matrix.
+// Zeroes the columns from the edge of the matrix to the tile's width.
 template <class T>
 void clear_margin(const Tile& tile, T* entries) {
-  if (tile.cols.size == kTile) return;
-  const Index kept = tile.cols.size % kLanes<T>, edge = tile.cols.size - kept;
-  for (Index i = 0; i < tile.rows.size; ++i) {
-    T* const row = entries + i * kTile;
-    store(row + edge, load_some(row + edge, kept));
-    HSIC_UNROLL
-    for (Index j = kLanes<T>; j < kTile; j += kLanes<T>)
-      if (j > edge) store(row + j, Vec<T>{});
+  const Index rows = tile.rows.size, cols = tile.cols.size, width = tile.width();
+  if (cols == width) return;
+  for (Index j = cols / kLanes<T> * kLanes<T>; j < width; j += kLanes<T>) {
+    const auto kept = Bits<T>(lane_numbers<T>() < Int<T>(cols - j));
+    for (T* at = entries + j; at < entries + rows * kTile; at += kTile)
+      store(at, Vec<T>(Bits<T>(load(at)) & kept));
   }
 }
 

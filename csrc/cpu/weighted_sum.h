@@ -18,20 +18,33 @@ class WeightedSum {
                   Pairs<T>::bytes(input, grid) + grid.block_tiles() * kTileSize * sizeof(double)),
         workers_(schedule_.make_workers<Worker>(input, grid)) {}
 
+  // The plain mean.
+  WeightedSum(const Input& input, Grid grid, ThreadPool thread_pool)
+      : WeightedSum(input, grid, thread_pool, std::vector<double>(input.count, 1.0 / input.count)) {}
+
   // Centres the sum too, if there are offsets.
   void compute(const Block& block, Stored<T> stored, const double* offsets, T* out) {
-    schedule_.for_each([&](Index w, Index member) {
-      Worker& worker = workers_[w];
-      worker.reader.seek(member, block, stored, schedule_.inner());
-      schedule_.inner().for_each(block.tiles(), [&](Index t) {
-        const Tile tile = block.tile(t).halved();
-        TileBuffer<T> values;
-        worker.reader.read(tile, values.data, values.data);
-        double* sums = &worker.sums[t * kTileSize];
-        if (member == schedule_.first_member(w)) std::fill_n(sums, tile.rows.size * kTile, 0.0);
-        add(tile, weights_[member], values.data, sums);
-      });
+    schedule_.for_each([&](Index w, Index member) { add_member(w, member, block, stored); });
+    finish(block, offsets, out);
+  }
+
+  // The two steps of `compute`, for a caller that has more to do for each member.
+  const BatchSchedule& schedule() const { return schedule_; }
+
+  void add_member(Index w, Index member, const Block& block, Stored<T> stored) {
+    Worker& worker = workers_[w];
+    worker.reader.seek(member, block, stored, schedule_.inner());
+    schedule_.inner().for_each(block.tiles(), [&](Index t) {
+      const Tile tile = block.tile(t).halved();
+      TileBuffer<T> values;
+      worker.reader.read(tile, values.data, values.data);
+      double* sums = &worker.sums[t * kTileSize];
+      if (member == schedule_.first_member(w)) std::fill_n(sums, tile.rows.size * kTile, 0.0);
+      add(tile, weights_[member], values.data, sums);
     });
+  }
+
+  void finish(const Block& block, const double* offsets, T* out) {
     thread_pool_.for_each(block.tiles(), [&](Index t) {
       const Tile tile = block.tile(t);
       double* sums = &workers_[0].sums[t * kTileSize];

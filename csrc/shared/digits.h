@@ -1,28 +1,14 @@
-// A float64's exponent, and the fixed-point numbers of a bank's fixed-point sum that terms are cut
-// into. hsic_kernels/core/fixed_point.py describes their format.
+// The digits that terms are cut into for a bank's fixed-point sum.
+// hsic_kernels/core/fixed_point.py describes their format.
 #pragma once
 
 #include <cmath>
-#include <cstring>
 
 #include "numerics.h"
 
 namespace hsic {
 
 constexpr int kDigitBits = 42;
-
-HSIC_INLINE double power_of_two(int exponent) {
-  const std::uint64_t bits = std::uint64_t(exponent + 1023) << 52;
-  double power;
-  memcpy(&power, &bits, sizeof power);
-  return power;
-}
-
-HSIC_INLINE int exponent_of(double number) {
-  std::uint64_t bits;
-  memcpy(&bits, &number, sizeof bits);
-  return int(bits >> 52 & 0x7ff) - 1023;
-}
 
 // All of the following count in units of the least digit.
 HSIC_INLINE double ceiling_of(const Bank& bank) { return power_of_two(kDigitBits * bank.digits); }

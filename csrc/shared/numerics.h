@@ -1,6 +1,8 @@
 // What keeps the digits of a distance, on numbers or on vectors of them.
 #pragma once
 
+#include <cstring>
+
 #include "types.h"
 
 namespace hsic {
@@ -10,6 +12,20 @@ constexpr double kNearShare = 0.125;
 
 // hsic_kernels/core/estimators.py explains these.
 constexpr double kLittleLeft = 1e-5, kNothingLeft = 1e-24;
+
+// std::ldexp(1, exponent) and std::ilogb, for normal numbers.
+HSIC_INLINE double power_of_two(int exponent) {
+  const std::uint64_t bits = std::uint64_t(exponent + 1023) << 52;
+  double power;
+  memcpy(&power, &bits, sizeof power);
+  return power;
+}
+
+HSIC_INLINE int exponent_of(double number) {
+  std::uint64_t bits;
+  memcpy(&bits, &number, sizeof bits);
+  return int(bits >> 52 & 0x7ff) - 1023;
+}
 
 // Both hand on a NaN in their first argument.
 template <class V>
