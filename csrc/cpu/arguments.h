@@ -30,11 +30,19 @@ struct Resources {
   Index block;  // Rows of the square of the Gram matrix that is worked on at once: whole tiles.
 };
 
+// Tiles that an input has in the workspace, if any: each member's pairs, or the mean of their Gram
+// matrices.
+struct Kept {
+  void* tiles = nullptr;
+  // Null unless the median rule writes them, before the forward pass. It leaves plain squared
+  // distances, and for each member the factor that turns them into s.
+  double* to_s = nullptr;
+};
+
 // One pass over the tiles of two inputs, forward or backward.
 struct Pass {
   Input inputs[2];
-  void* kept[2];  // Tiles that the forward pass leaves for the backward pass, or null.
-  bool filled[2];  // Whether the median rule has computed those already.
+  Kept kept[2];
   bool average;   // Whether the second input stands for the mean of its members' Gram matrices.
   bool cka;       // Whether the HSIC of each input with itself counts too.
   Estimator estimator;

@@ -127,8 +127,10 @@ class Backward {
             const double* const (&offsets)[2], double grad_output, const double* three,
             ThreadPool thread_pool) {
     const bool needs_values[2] = {three || worker.wanted[1], three || worker.wanted[0]};
-    for (int side = 0; side < 2; ++side)
+    for (int side = 0; side < 2; ++side) {
       worker.readers[side].seek(member, block, stored[side], thread_pool, needs_values[side]);
+      worker.pullbacks[side].start(member, grad_output * pass_.estimator.scale, totals_[side]);
+    }
     thread_pool.for_each(block.tiles(), [&](Index t) {
       const Tile tile = block.tile(t);
       TileBuffer<T> scratch[2], values[2], slopes[2], blended;
@@ -154,9 +156,7 @@ class Backward {
     });
     for (int side = 0; side < 2; ++side)
       if (worker.wanted[side])
-        worker.pullbacks[side].apply(block, worker.readers[side].frame(), member,
-                                     grad_output * pass_.estimator.scale, totals_[side],
-                                     thread_pool);
+        worker.pullbacks[side].apply(block, worker.readers[side].frame(), thread_pool);
   }
 
   const Pass pass_;

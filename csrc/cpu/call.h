@@ -19,8 +19,7 @@ struct Program {
   Index block;
   WorkspaceLayout layout;
   // The offsets of what only the CPU keeps. An offset of 0 means that it is not kept.
-  Index kept[2] = {}, tied_rows[2] = {};
-  bool filled_by_median[2] = {};  // Whether the median rule writes the kept tiles.
+  Index kept[2] = {}, tied_rows[2] = {}, to_s[2] = {};  // See Kept.
 
   Program() = default;
   Program(const Problem& problem, Index block, Index kept_bytes)
@@ -37,10 +36,11 @@ struct Program {
                                 (x.count == 1 || x.batch_stride != 0);
       // With few rows or columns, computing a tile again beats moving it through memory.
       const auto worth_it = [&](Index least) { return n >= kTile / 2 && x.d >= least; };
-      filled_by_median[side] = measures_all && (averaged ? n <= block : worth_it(kMostDirect + 1));
+      const bool by_median = measures_all && (averaged ? n <= block : worth_it(kMostDirect + 1));
       const bool for_backward = problem.sides() == 2 && problem.is_differentiated() &&
                                 (averaged || (worth_it(64) && !x.kernel.given()));
-      if (filled_by_median[side] || for_backward) kept[side] = layout.take<char>(bytes);
+      if (by_median || for_backward) kept[side] = layout.take<char>(bytes);
+      to_s[side] = layout.take<double>(by_median * x.count);
     }
   }
 };
@@ -129,25 +129,24 @@ class Call {
       rows = load_input<T>(x.sample(), data_[side].sample, resources_.threads, copy);
     if (x.batch_stride == 0) rows.count = 1;
     double* const sigmas = at<double>(program_.layout.sigmas[side]);
-    MedianTiles<T> keep;
-    if (program_.filled_by_median[side])
-      (side == 1 && problem_.averages() ? keep.mean : keep.pairs) = kept<T>(side);
-    const Index ties = median_rule<T>(rows, resources_, sigmas, slopes(side), keep);
+    const bool averaged = side == 1 && problem_.averages();
+    const Kept to = kept<T>(side).to_s ? kept<T>(side) : Kept{};
+    const Index ties = median_rule<T>(rows, resources_, sigmas, slopes(side), to, averaged);
     std::fill(sigmas + rows.count, sigmas + x.count, sigmas[0]);
     if (accuracy::ties_need_float64(ties, rows.n)) needs_float64() = 1;
   }
 
   // Tiles are kept in the type of the result, so a pass in another type has none.
   template <class T>
-  T* kept(int side) const {
-    return kStorage<T> == result_type() ? at<T>(program_.kept[side]) : nullptr;
+  Kept kept(int side) const {
+    if (kStorage<T> != result_type()) return {};
+    return {at<char>(program_.kept[side]), at<double>(program_.to_s[side])};
   }
 
   template <class T>
   Pass pass() const {
     return {{inputs_[0], inputs_[1]},
             {kept<T>(0), kept<T>(1)},
-            {program_.filled_by_median[0], program_.filled_by_median[1]},
             problem_.averages(),
             problem_.mode == Mode::cka,
             problem_.estimator(),

@@ -41,15 +41,16 @@ void centre_matrix(T* matrix, Index n, const Estimator& centring, ThreadPool thr
 
 // Where a block's tiles are, if the median rule has `kept` them.
 template <class T>
-Stored<T> kept_pairs(T* kept, const Grid& grid, const Block& block) {
-  if (!kept) return {};
-  return {Stored<T>::pairs, kept + block.first_tile * kTileSize, grid.tiles() * kTileSize};
+Stored<T> kept_pairs(const Kept& kept, const Grid& grid, const Block& block) {
+  if (!kept.tiles) return {};
+  return {Stored<T>::pairs, static_cast<T*>(kept.tiles) + block.first_tile * kTileSize,
+          grid.tiles() * kTileSize, kept.to_s};
 }
 
 // There is no `centring` for the plain matrix.
 template <class T>
 void gram_forward(const Input& input, const std::optional<Estimator>& centring, Resources resources,
-                  T* kept, T* out) {
+                  const Kept& kept, T* out) {
   const Index n = input.n;
   const Grid grid{n, resources.block};
   const Index distinct = all_alike(input) ? 1 : input.count;
@@ -61,7 +62,7 @@ void gram_forward(const Input& input, const std::optional<Estimator>& centring, 
   schedule.for_each([&](Index w, Index member) {
     T* const matrix = out + member * n * n;
     grid.each_block([&](const Block& block) {
-      readers[w].seek(member, block, kept_pairs(kept, grid, block), thread_pool);
+      readers[w].seek(member, block, kept_pairs<T>(kept, grid, block), thread_pool);
       thread_pool.for_each(block.tiles(), [&](Index t) {
         const Tile tile = block.tile(t);
         TileBuffer<T> values;
@@ -109,7 +110,7 @@ void read_centred(const Tile& tile, const Given* matrix, Index n, const double* 
 
 template <class T, class Given>
 void gram_backward(const Input& input, const std::optional<Estimator>& centring,
-                   const Given* grad_output, Gradient gradient, Resources resources, T* kept) {
+                   const Given* grad_output, Gradient gradient, Resources resources, const Kept& kept) {
   struct Worker {
     Worker(const Input& input, Gradient gradient, Grid grid, bool centred)
         : reader(input, grid, centred), pullback(input, gradient, grid) {}
@@ -128,11 +129,12 @@ void gram_backward(const Input& input, const std::optional<Estimator>& centring,
   const Index n = input.n;
   schedule.for_each([&](Index w, Index member) {
     Worker& worker = workers[w];
+    worker.pullback.start(member, 1, totals);
     const Given* matrix = grad_output + member * n * n;
     std::vector<double> offsets(centring ? n : 0);
     if (centring) centring_offsets(matrix, n, false, *centring, offsets.data(), thread_pool);
     grid.each_block([&](const Block& block) {
-      worker.reader.seek(member, block, kept_pairs(kept, grid, block), thread_pool, false);
+      worker.reader.seek(member, block, kept_pairs<T>(kept, grid, block), thread_pool, false);
       thread_pool.for_each(block.tiles(), [&](Index t) {
         const Tile tile = block.tile(t);
         TileBuffer<T> g, scratch, slopes;
@@ -141,7 +143,7 @@ void gram_backward(const Input& input, const std::optional<Estimator>& centring,
         const T* pairs = worker.reader.read(tile, scratch.data, nullptr, slopes.data);
         worker.pullback.add(tile, worker.reader, g.data, pairs, slopes.data);
       });
-      worker.pullback.apply(block, worker.reader.frame(), member, 1, totals, thread_pool);
+      worker.pullback.apply(block, worker.reader.frame(), thread_pool);
     });
   });
 }

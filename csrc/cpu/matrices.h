@@ -11,6 +11,10 @@ void read_transposed(const Tile& tile, const T* matrix, Index stride, T* values)
   const T* const mirror = matrix + tile.cols.begin * stride + tile.rows.begin;
   for (Index j = 0; j < tile.cols.size; j += kLanes<T>)
     for (Index i = 0; i < tile.rows.size; i += kLanes<T>) {
+      if (j + kLanes<T> <= tile.cols.size && i + kLanes<T> <= tile.rows.size) {
+        copy_transposed(mirror + j * stride + i, stride, values + i * kTile + j, kTile);
+        continue;
+      }
       Vec<T> v[kLanes<T>];
       HSIC_UNROLL
       for (int k = 0; k < kLanes<T>; ++k)

@@ -46,31 +46,46 @@ class Median {
   }
 
   static Index bytes(const Input& input, Grid grid) {
-    const Index candidates = grid.tiles() * kTileSize * sizeof(double);  // All may be tied.
+    const Index candidates = grid.tiles() * kTileSize * sizeof(Doubtful);
     return Pairs<T>::bytes(input, grid) + grid.tiles() * kTileSize * sizeof(T) + candidates;
   }
 
   // The most pairs that were tied with any one median whose slopes were wanted.
   Index most_ties() const { return most_ties_; }
 
-  // Writes sigma. Pairs within kTie of the median, relatively, share its slope equally. If there is
-  // room for the member's `tiles`, it leaves there what Pairs would give with that sigma.
-  void run(Index member, double& sigma, MedianSlopes slope, T* tiles, ThreadPool thread_pool) {
+  // Returns sigma. Pairs within kTie of the median, relatively, share its slope equally. `tiles` is
+  // room for the member's distances, or null.
+  double run(Index member, MedianSlopes slope, T* tiles, ThreadPool thread_pool) {
     pairs_.frame.select(member);
     if (slope) std::fill_n(slope.tied_rows, grid_.n, 0);
+    std::optional<Index> rank;
     if (!tiles && grid_.tiles() * sizeof(T) > kCachedBlocks * grid_.block_tiles() * sizeof(float))
-      if (const std::optional<double> median = search_near_guess(slope, thread_pool))
-        return void(sigma = std::sqrt(*median));
-    if (!tiles) scratch_.grow(grid_.tiles() * kTileSize);
-    distances_ = tiles ? tiles : scratch_.data();
-    const Range all = measure(thread_pool, [&](Index t) { measure_tile(t, entries(t)); });
-    // Any bandwidth gives constant rows the same matrix.
-    sigma = !all.finite ? NAN : all.count == 0 ? 1 : std::sqrt(search(all, slope, thread_pool));
-    if (!tiles) return;
+      rank = doubt_near_guess(thread_pool);
+    if (!rank) {
+      if (!tiles) scratch_.grow(grid_.tiles() * kTileSize);
+      distances_ = tiles ? tiles : scratch_.data();
+      measure(thread_pool, [&](Index t) { measure_tile(t, entries(t)); });
+      if (!all_.finite) return NAN;
+      if (all_.count == 0) return 1;  // Any bandwidth gives constant rows the same matrix.
+      rank = doubt_stored(thread_pool);
+    }
+    const double median = select(*rank, thread_pool);
+    if (slope) differentiate(median, slope);
+    return std::sqrt(median);
+  }
+
+  // After `run` with tiles, and once the input has that sigma: makes the tiles fit for a Reader, and
+  // returns the factor that turns them into s.
+  double hand_on(Index member, bool has_gradient, ThreadPool thread_pool) {
+    const bool in_range = all_.low * Frame<T>::kFar >= 1 && all_.high <= Frame<T>::kFar;
     // Near pairs are slow in the backward pass, and with a bandwidth most of them are harmless.
-    const bool in_range = all.finite && all.low * Frame<T>::kFar >= 1 && all.high <= Frame<T>::kFar;
-    in_range && (!slope || 64 * all.near <= all.count) ? rescale(sigma, thread_pool)
-                                                       : measure_again(member, thread_pool);
+    if (all_.finite && in_range && (!has_gradient || 64 * all_.near <= all_.count))
+      return 1 / (input_.bandwidth(member) * input_.bandwidth(member));
+    if (!with_bandwidth_) with_bandwidth_.emplace(input_, grid_, true);
+    with_bandwidth_->frame.select(member);
+    each_tile(*with_bandwidth_, thread_pool,
+              [&](Index t) { with_bandwidth_->compute(tiles_[t], entries(t)); });
+    return 1;
   }
 
  private:
@@ -88,8 +103,15 @@ class Median {
   };
 
   struct Pair {
-    T distance;
-    std::int32_t i, j;
+    std::uint16_t i, j;
+  };
+  static_assert(kMostRows <= 1 << 16);
+
+  struct __attribute__((packed)) Doubtful {  // All pairs may be, so each byte counts.
+    Pair pair;
+    double exact = 0;
+
+    bool operator<(const Doubtful& other) const { return exact < other.exact; }
   };
 
   static Input without_bandwidth(Input input) {
@@ -98,36 +120,6 @@ class Median {
   }
 
   T* entries(Index t) const { return distances_ + t * kTileSize; }
-
-  // Returns sigma², from stored tiles.
-  double search(const Range& all, MedianSlopes slope, ThreadPool thread_pool) {
-    const Index rank = (all.count - 1) / 2;
-    const double median = select(narrow(all, rank, thread_pool), rank, thread_pool);
-    if (slope) {
-      const auto bounds = widen(median * (1 - kTie), median * (1 + kTie));
-      differentiate(median, slope, [&](auto body) {
-        for (std::size_t t = 0; t < tiles_.size(); ++t)
-          if (starts_[t] < starts_[t + 1])
-            each_between(t, entries(t), bounds.first, bounds.second, body);
-      });
-    }
-    return median;
-  }
-
-  void rescale(double sigma, ThreadPool thread_pool) const {
-    const T to_s = T(1 / (sigma * sigma));
-    thread_pool.for_each(tiles_.size(), [&](Index t) {
-      T* const to = entries(t);
-      each_vector<T>(tiles_[t], [=](Index, Index, Index at) { store(to + at, load(to + at) * to_s); });
-    });
-  }
-
-  void measure_again(Index member, ThreadPool thread_pool) {
-    if (!with_bandwidth_) with_bandwidth_.emplace(input_, grid_, true);
-    with_bandwidth_->frame.select(member);
-    each_tile(*with_bandwidth_, thread_pool,
-              [&](Index t) { with_bandwidth_->compute(tiles_[t], entries(t)); });
-  }
 
   template <class F>
   void each_tile(Pairs<T>& pairs, ThreadPool thread_pool, F body) const {
@@ -167,50 +159,71 @@ class Median {
     return counts;
   }
 
-  // The median, unless it is not among the pairs around the sample's, or those are too many.
-  std::optional<double> search_near_guess(MedianSlopes slope, ThreadPool thread_pool) {
+  // Both of these list the doubtful pairs: all that may be the median or be tied with it. They return
+  // its rank among those.
+  Index doubt_stored(ThreadPool thread_pool) {
+    const Index rank = (all_.count - 1) / 2;
+    const Range range = narrow(rank, thread_pool);
+    const auto bounds = doubtful_around(range.low, range.high);
+    const Counts counts = count_below({bounds.first, bounds.second}, thread_pool);
+    doubtful_.resize(counts[1] - counts[0]);
+    for (std::size_t t = 0; t < tiles_.size(); ++t)
+      starts_[t + 1] = starts_[t] + counts_[t][1] - counts_[t][0];
+    (tiles_.size() > 5 ? thread_pool : ThreadPool{}).for_each(tiles_.size(), [&](Index t) {
+      Index at = starts_[t];
+      if (at == starts_[t + 1]) return;
+      each_between(t, entries(t), bounds.first, bounds.second,
+                   [&](Pair pair, T) { doubtful_[at++] = {pair}; });
+    });
+    return rank - counts[0];
+  }
+
+  // It gives up if the median is not among the pairs around the sample's, or those are too many.
+  std::optional<Index> doubt_near_guess(ThreadPool thread_pool) {
     const Index pairs = triangle(grid_.n - 1);
     const auto kept = guess(pairs / (256 + pairs_.frame.d()));
     if (!kept) return {};
     const T low = kept->first, high = kept->second;
-    std::vector<std::vector<Pair>> found(tiles_.size());
+    struct Found {
+      Pair pair;
+      T distance;
+    };
+    std::vector<std::vector<Found>> found(tiles_.size());
     std::atomic<Index> below{0}, between{0};
-    const Range all = measure(thread_pool, [&](Index t) {
+    measure(thread_pool, [&](Index t) {
       if (between > pairs / 8) return;
       TileBuffer<T> tile;
       measure_tile(t, tile.data);
-      Pair room[kTileSize], *end = room;
-      each_between(t, tile.data, low, high, [&](Index i, Index j) {
-        const T distance = std::abs(tile.data[i % kTile * kTile + j % kTile]);
-        *end++ = {distance, std::int32_t(i), std::int32_t(j)};
-      });
+      Found room[kTileSize], *end = room;
+      each_between(t, tile.data, low, high, [&](Pair pair, T distance) { *end++ = {pair, distance}; });
       found[t].assign(room, end);
       below += count_in_tile(t, tile.data, {low})[0], between += end - room;
     });
-    Index rank = (all.count - 1) / 2 - below;
-    if (between > pairs / 8 || !all.finite || rank < 0 || rank >= between) return {};
+    Index rank = (all_.count - 1) / 2 - below;
+    if (between > pairs / 8 || !all_.finite || rank < 0 || rank >= between) return {};
 
     std::vector<T> stored;
     stored.reserve(between);
     for (const auto& some : found)
-      for (const Pair& pair : some) stored.push_back(pair.distance);
+      for (const Found& one : some) stored.push_back(one.distance);
     const double rough = nth(stored, rank);
-    // Once for where the true median may be, and again for where the pairs tied with it are stored.
-    const auto around = widen(rough * (1 - kTie), rough * (1 + kTie));
-    const auto bounds = widen(around.first, around.second);
+    const auto bounds = doubtful_around(rough, rough);
     if (bounds.first < low || bounds.second > high) return {};
-    const auto each_doubtful = [&](auto body) {
-      for (const auto& some : found)
-        for (const Pair& pair : some)
-          if ((pair.distance >= bounds.first) & (pair.distance < bounds.second))
-            body(pair.i, pair.j);
-    };
-    std::vector<double> candidates;
-    each_doubtful([&](Index i, Index j) { candidates.push_back(exact(i, j)); });
-    for (T distance : stored) rank -= distance < bounds.first;
-    const double median = nth(candidates, rank);
-    if (slope) differentiate(median, slope, each_doubtful);
-    return median;
+    doubtful_.clear();
+    for (const auto& some : found)
+      for (const auto& [pair, distance] : some) {
+        rank -= distance < bounds.first;
+        if ((distance >= bounds.first) & (distance < bounds.second)) doubtful_.push_back({pair});
+      }
+    return rank;
+  }
+
+  // Bounds on the stored distances of the doubtful pairs, if the median of the stored ones is between
+  // low and high. They are widened once for where the true median may be, and again for where the
+  // pairs tied with it are stored.
+  std::pair<T, T> doubtful_around(double low, double high) const {
+    const auto around = widen(low * (1 - kTie), high * (1 + kTie));
+    return widen(around.first, around.second);
   }
 
   // Bounds that are four standard deviations from the median of some random pairs.
@@ -238,13 +251,12 @@ class Median {
 
   // Calls body(t) for every tile, which is to measure it.
   template <class F>
-  Range measure(ThreadPool thread_pool, F body) {
+  void measure(ThreadPool thread_pool, F body) {
     each_tile(pairs_, thread_pool, body);
-    Range all;
+    all_ = {};
     for (const Range& range : ranges_)
-      all = {std::min(all.low, range.low), std::max(all.high, range.high), all.count + range.count,
-             all.near + range.near, all.finite && range.finite};
-    return all;
+      all_ = {std::min(all_.low, range.low), std::max(all_.high, range.high),
+              all_.count + range.count, all_.near + range.near, all_.finite && range.finite};
   }
 
   void measure_tile(Index t, T* to) {
@@ -265,7 +277,7 @@ class Median {
   Counts count_below(const Pivots& pivots, ThreadPool thread_pool) {
     // Each thread counts the tiles that it measured, in a few tasks.
     const Span all{0, Index(tiles_.size())};
-    const Index runs = std::min<Index>(all.size, 8 * thread_pool.threads);
+    const Index runs = std::min<Index>(divide_up(all.size, 5), 8 * thread_pool.threads);
     thread_pool.for_each(runs, [&](Index run) {
       const Span own = all.cut(run, runs);
       for (Index t = own.begin; t < own.end(); ++t) counts_[t] = count_in_tile(t, entries(t), pivots);
@@ -283,15 +295,24 @@ class Median {
   }
 
   // Cuts the range on a logarithmic scale until it holds few distances, or rounding hides the rest.
-  Range narrow(Range range, Index rank, ThreadPool thread_pool) {
+  Range narrow(Index rank, ThreadPool thread_pool) {
+    Range range = all_;
     const Index few = std::max<Index>(4, range.count / 1024);
-    Index below = 0;
+    Index below = 0, before = 0;
     while (range.count > few && range.high > range.low * (1 + std::max(error(), 1e-9))) {
+      // The smaller a range, the more evenly its distances lie, and the better the rank tells where
+      // the median is. If the last cut did little, they do not, and this one is into quarters.
+      double middle = 0.5, step = 0.25;
+      if (2 * range.count <= before) {
+        step = std::min(step, 0.25 * range.count / all_.count + 1 / std::sqrt(double(range.count)));
+        middle = std::clamp((rank - below + 0.5) / range.count, 2 * step, 1 - 2 * step);
+      }
+      before = range.count;
       // A number's bits grow about as its logarithm does.
       const Int<T> low = same_bits<Int<T>>(range.low), high = same_bits<Int<T>>(range.high);
       Pivots pivots;
       for (int p = 0; p < kPivots; ++p)
-        pivots[p] = same_bits<T>(low + (high - low) / (kPivots + 1) * (p + 1));
+        pivots[p] = same_bits<T>(low + Int<T>((high - low) * (middle + (p - 1) * step)));
       const Counts counts = count_below(pivots, thread_pool);
       Index through = below + range.count;
       for (int p = 0; p < kPivots; ++p) {
@@ -314,21 +335,21 @@ class Median {
             high > kHuge ? T(INFINITY) : T(std::max(high, kTiny) * (1 + 2 * error()))};
   }
 
-  double exact(Index i, Index j) const {
-    const T *a = pairs_.frame.row(i), *b = pairs_.frame.row(j);
+  double exact(Pair pair) const {
+    const T *a = pairs_.frame.row(pair.i), *b = pairs_.frame.row(pair.j);
     const Index d = pairs_.frame.d();
-    Wide sums{};
+    Wide sums[2] = {};
+    const auto add = [&](Wide& sum, Wide difference) { sum += difference * difference; };
     Index k = 0;
-    for (; k + kWideLanes <= d; k += kWideLanes) {
-      const Wide difference = load_wide(a + k) - load_wide(b + k);
-      sums += difference * difference;
-    }
-    double sum = k ? sum_lanes<double>(sums) : 0;
-    for (; k < d; ++k) sum += (double(a[k]) - b[k]) * (double(a[k]) - b[k]);
-    return sum;
+    for (; k + 2 * kWideLanes <= d; k += 2 * kWideLanes)
+      for (int h = 0; h < 2; ++h)
+        add(sums[h], load_wide(a + k + h * kWideLanes) - load_wide(b + k + h * kWideLanes));
+    for (; k < d; k += kWideLanes)
+      add(sums[0], load_some_wide(a + k, d - k) - load_some_wide(b + k, d - k));
+    return sum_lanes<double>(sums[0] + sums[1]);
   }
 
-  // Calls body(i, j) for the pairs of a tile that are stored as at least low and below high.
+  // Calls body(pair, distance) for the pairs of a tile that are stored as at least low and below high.
   template <class F>
   void each_between(Index t, const T* stored, T low, T high, F body) const {
     const Tile& tile = tiles_[t];
@@ -337,34 +358,28 @@ class Median {
         tile.halved(), stored,
         [=](Vec<T> v) { return (magnitude<T>(v) >= low) & (magnitude<T>(v) < high); },
         [&](Index i, Index j) {
-          if (i < j || !tile.diagonal()) body(tile.rows.begin + i, tile.cols.begin + j);
+          if (i < j || !tile.diagonal())
+            body(Pair{std::uint16_t(tile.rows.begin + i), std::uint16_t(tile.cols.begin + j)},
+                 std::abs(stored[i * kTile + j]));
         });
   }
 
-  // starts_ then tells which tiles may hold the median, or a pair that is tied with it.
-  double select(Range range, Index rank, ThreadPool thread_pool) {
-    const auto around = widen(range.low * (1 - kTie), range.high * (1 + kTie));
-    const auto bounds = widen(around.first, around.second);
-    const Counts counts = count_below({bounds.first, bounds.second}, thread_pool);
-    candidates_.resize(counts[1] - counts[0]);
-    for (std::size_t t = 0; t < tiles_.size(); ++t)
-      starts_[t + 1] = starts_[t] + counts_[t][1] - counts_[t][0];
-    thread_pool.for_each(tiles_.size(), [&](Index t) {
-      Index at = starts_[t];
-      if (at == starts_[t + 1]) return;
-      each_between(t, entries(t), bounds.first, bounds.second,
-                   [&](Index i, Index j) { candidates_[at++] = exact(i, j); });
+  double select(Index rank, ThreadPool thread_pool) {
+    const Span all{0, Index(doubtful_.size())};
+    const Index runs = std::min(all.size, divide_up(all.size * (pairs_.frame.d() + 32), 1 << 15));
+    thread_pool.for_each(runs, [&](Index run) {
+      const Span own = all.cut(run, runs);
+      for (Index i = own.begin; i < own.end(); ++i) doubtful_[i].exact = exact(doubtful_[i].pair);
     });
-    return nth(candidates_, rank - counts[0]);
+    return nth(doubtful_, rank).exact;
   }
 
-  // each_pair(body) calls body(i, j) for all the pairs that may be tied with the median.
-  template <class F>
-  void differentiate(double median, MedianSlopes slope, F each_pair) {
+  void differentiate(double median, MedianSlopes slope) {
     const Index d = pairs_.frame.d();
     Index ties = 0;
-    each_pair([&](Index i, Index j) {
-      if (!(std::abs(exact(i, j) - median) <= kTie * median)) return;
+    for (const Doubtful& one : doubtful_) {
+      if (!(std::abs(one.exact - median) <= kTie * median)) continue;
+      const Index i = one.pair.i, j = one.pair.j;
       if (++ties % 1024 == 0) stop_if_interrupted();
       for (Index row : {i, j})
         if (!std::exchange(slope.tied_rows[row], 1)) std::fill_n(slope.values + row * d, d, 0.0);
@@ -373,7 +388,7 @@ class Median {
         const double difference = double(a[k]) - b[k];
         slope.values[i * d + k] += difference, slope.values[j * d + k] -= difference;
       }
-    });
+    }
     const double factor = 1 / (ties * std::sqrt(median));
     for (Index i = 0; i < grid_.n; ++i)
       for (Index k = 0; slope.tied_rows[i] && k < d; ++k) slope.values[i * d + k] *= factor;
@@ -390,27 +405,22 @@ class Median {
   std::vector<Tile> tiles_;
   std::vector<Counts> counts_;
   std::vector<Range> ranges_;
+  Range all_;
   std::vector<Index> starts_;
-  std::vector<double> candidates_;
+  std::vector<Doubtful> doubtful_;
 };
 
-// What the median rule is to leave for a pass over tiles: either each member's pairs, or the mean of
-// their Gram matrices, which must be of one block. Or neither.
-template <class T>
-struct MedianTiles {
-  T *pairs = nullptr, *mean = nullptr;
-};
-
-// Writes the input's `sigmas`. Returns the most pairs that were tied with a median, or 0 if no
-// slopes are wanted.
+// Writes the input's `sigmas`, and any `kept` tiles. A mean, if those are `averaged`, must be of one
+// block. Returns the most pairs that were tied with a median, or 0 if no slopes are wanted.
 template <class T>
 Index median_rule(const Input& input, Resources resources, double* sigmas, MedianSlopes slopes,
-                  MedianTiles<T> keep) {
+                  const Kept& kept, bool averaged) {
   const Grid grid{input.n, resources.block};
   const ThreadPool pool = ThreadPool::for_job(resources.threads, input.count, input.n, input.d);
   const Block whole{{0, input.n}, {0, input.n}, 0};
   std::optional<WeightedSum<T>> mean;
-  if (keep.mean) mean.emplace(input, grid, pool);
+  T* const out = static_cast<T*>(kept.tiles);
+  if (out && averaged) mean.emplace(input, grid, pool);
   const BatchSchedule schedule =
       mean ? mean->schedule()
            : BatchSchedule(pool, input.count, grid.block_tiles(), Median<T>::bytes(input, grid));
@@ -418,12 +428,13 @@ Index median_rule(const Input& input, Resources resources, double* sigmas, Media
   const Index size = grid.tiles() * kTileSize;
   const Buffer<T> scratch(mean ? schedule.workers() * size : 0);
   schedule.for_each([&](Index w, Index member) {
-    T* const tiles = mean ? &scratch[w * size] : keep.pairs ? keep.pairs + member * size : nullptr;
-    workers[w].run(member, sigmas[member], slopes.of(member, input.n, input.d), tiles,
-                   schedule.inner());
-    if (mean) mean->add_member(w, member, whole, {Stored<T>::pairs, tiles});
+    T* const tiles = mean ? &scratch[w * size] : out ? out + member * size : nullptr;
+    const ThreadPool own = schedule.inner();
+    sigmas[member] = workers[w].run(member, slopes.of(member, input.n, input.d), tiles, own);
+    if (tiles) kept.to_s[member] = workers[w].hand_on(member, slopes && !mean, own);
+    if (mean) mean->add_member(w, member, whole, {Stored<T>::pairs, tiles, 0, kept.to_s});
   });
-  if (mean) mean->finish(whole, nullptr, keep.mean);
+  if (mean) mean->finish(whole, nullptr, out);
   Index ties = 0;
   for (const Median<T>& worker : workers) ties = std::max(ties, worker.most_ties());
   return ties;

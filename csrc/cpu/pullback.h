@@ -40,7 +40,7 @@ class Pullback {
         given_(input.given()),
         to_rows_(gradient.data),
         to_sigma_(gradient.sigma),
-        weights_(gradient.wanted() ? grid.block_tiles() * kTileSize : 0),
+        weights_(gradient.wanted() && !given_ ? grid.block_tiles() * kTileSize : 0),
         columns_(grid.block_strips() * divide_up(input.depth(), kTile),
                  Panels<T>::size_for(std::min(input.d, kTile), kTile)),
         near_(to_rows_ && !linear_ ? grid.block_tiles() * kTileSize : 0),
@@ -51,8 +51,14 @@ class Pullback {
     return (rows * input.depth() + 2 * grid.block_tiles() * kTileSize) * sizeof(T);
   }
 
+  // The tiles that follow are this member's, and G is to be multiplied by `factor`.
+  void start(Index member, double factor, GradientSums<T>& totals) {
+    member_ = member, factor_ = factor, totals_ = &totals;
+  }
+
   // The margin of `g` must be clear. `pairs` and `slopes` are from Reader::read.
   void add(const Tile& tile, const Reader<T>& reader, const T* g, const T* pairs, const T* slopes) {
+    if (given_) return write_gradient(tile, g, reader.frame().n());
     TileSummary& summary = summaries_[tile.index];
     T* const w = weights(tile);
     summary.has_near = false;
@@ -60,26 +66,23 @@ class Pullback {
     TileBuffer<T> scratch;
     const bool direct = reader.frame().direct();
     weigh(tile, g, pairs, slopes, direct ? scratch.data : w, summary);
+    if (to_sigma_) summary.sigma *= reader.to_s();
     if (!to_rows_) return;
     if (!direct) return sum_lines(tile, w, summary.row_sums, summary.col_sums);
     sum_differences(tile, scratch.data, reader.packed(tile.rows), reader.packed(tile.cols),
                     reader.frame().d(), w);
   }
 
-  // Adds the block's share to the totals, as if G had been multiplied by `factor`.
-  void apply(const Block& block, const Frame<T>& frame, Index member, double factor,
-             GradientSums<T>& totals, ThreadPool thread_pool) {
+  // Adds the block's share to the totals.
+  void apply(const Block& block, const Frame<T>& frame, ThreadPool thread_pool) {
     if (to_sigma_)
       for (Index t = 0; t < block.tiles(); ++t)
-        totals.sigma[member] += factor * summaries_[t].sigma / frame.sigma();
-    if (!to_rows_) return;
-    if (given_)
-      return write_weights(block, factor, frame.n(), totals.data + member * frame.n() * frame.n(),
-                           thread_pool);
-    double* const row_sums = &totals.row_sums[member * frame.n()];
+        totals_->sigma[member_] += factor_ * summaries_[t].sigma / frame.sigma();
+    if (!to_rows_ || given_) return;
+    double* const row_sums = &totals_->row_sums[member_ * frame.n()];
     if (!linear_ && !frame.direct()) collect_row_sums(block, row_sums);
-    const Job job{block, frame, totals.data + member * frame.n() * frame.d(), row_sums,
-                  2 * factor * frame.to_s() * frame.scale()};
+    const Job job{block, frame, totals_->data + member_ * frame.n() * frame.d(), row_sums,
+                  2 * factor_ * frame.to_s() * frame.scale()};
     const Span features{0, frame.d()};
     const Index strips = block.strips();
     if (!frame.direct()) columns_.start(strips * features.tiles(), thread_pool, Packer{job});
@@ -115,15 +118,12 @@ class Pullback {
 
   T* weights(const Tile& tile) const { return &weights_[tile.index * kTileSize]; }
 
-  void write_weights(const Block& block, double factor, Index n, T* matrix,
-                     ThreadPool thread_pool) const {
-    thread_pool.for_each(block.tiles(), [&](Index t) {
-      const Tile tile = block.tile(t);
-      T* const w = weights(tile);
-      each_vector<double>(
-          tile, [=](Index, Index, Index at) { store_wide(w + at, factor * load_wide(w + at)); });
-      write_tile(tile, w, n, matrix, !tile.diagonal());
+  void write_gradient(const Tile& tile, const T* g, Index n) const {
+    TileBuffer<T> scaled;
+    each_vector<double>(tile, [&, factor = factor_](Index, Index, Index at) {
+      store_wide(scaled.data + at, factor * load_wide(g + at));
     });
+    write_tile(tile, scaled.data, n, totals_->data + member_ * n * n, !tile.diagonal());
   }
 
   // X is packed in pieces of one strip and one tile of features.
@@ -297,6 +297,9 @@ class Pullback {
   }
 
   bool linear_, given_, to_rows_, to_sigma_;
+  Index member_ = 0;
+  double factor_ = 0;
+  GradientSums<T>* totals_ = nullptr;
   Buffer<T> weights_;
   PanelCache<T> columns_;
   Buffer<T> near_;

@@ -18,6 +18,7 @@ struct Stored {
   Content content = nothing;
   T* data = nullptr;
   Index member_stride = 0;
+  const double* to_s = nullptr;  // For each member, what turns its pairs into s. Null stands for 1.
 };
 
 template <class T>
@@ -29,6 +30,9 @@ class Reader {
 
   const Frame<T>& frame() const { return pairs_.frame; }
 
+  // What turns the pairs that it returns into s.
+  T to_s() const { return to_s_; }
+
   // A strip of direct rows, in their frame.
   Panels<T> packed(Span rows) const { return pairs_.packed(rows); }
 
@@ -39,6 +43,7 @@ class Reader {
     if (input_.count == 1) member = 0;
     stored_ = stored;
     stored_.data += member * stored.member_stride;
+    to_s_ = stored.to_s ? T(stored.to_s[member]) : 1;
     if (stored.content == Stored<T>::values) return;
     if (member != member_) select(member, values);
     if (input_.given()) return;
@@ -106,7 +111,7 @@ class Reader {
   template <bool Values, bool Slopes>
   void evaluate(const Tile& tile, const T* pairs, T* values, T* slopes) const {
     const int ones = ones_;
-    const T typical = typical_;
+    const T typical = typical_, to_s = to_s_;
     // Stored tiles are read in order, from far away.
     const T* const ahead = pairs + (stored_.content == Stored<T>::pairs ? kTileSize : 0);
     with_kernel_function(input_.kernel, [=](auto function) {
@@ -116,7 +121,7 @@ class Reader {
         for (Index j = tile.first_col(i); j < tile.cols.size; j += kLanes<T>) {
           const Index at = i * kTile + j;
           const auto s =
-              Bundle<T>::of([&](int r) { return magnitude<T>(load(pairs + at + r * kTile)); });
+              Bundle<T>::of([&](int r) { return magnitude<T>(load(pairs + at + r * kTile)); }) * to_s;
           const auto sample = function.template at<T>(s, ones);
           HSIC_UNROLL
           for (int r = 0; r < kBundle; ++r) {
@@ -134,7 +139,7 @@ class Reader {
   Stored<T> stored_;
   Index member_ = -1;
   int ones_ = 0;  // How many of the scales are taken less 1.
-  T typical_ = 0;
+  T typical_ = 0, to_s_ = 1;
 };
 
 // Takes offsets i and j off entry (i, j). In float64: a wild row's offset is far larger than what

@@ -31,15 +31,16 @@ class Source {
       : input_(pass.inputs[side]),
         grid_(grid_of(pass)),
         thread_pool_(thread_pool_for(pass)),
-        filled_(backward || pass.filled[side]),
+        filled_(backward || pass.kept[side].to_s),
         averaged_(pass.averaged(side)),
         repeated_((input_.count > 1 || pass.outputs() > 1) && all_alike(input_) && !input_.given()),
-        kept_pairs_(averaged_ ? nullptr : static_cast<T*>(pass.kept[side])),
-        kept_mean_(averaged_ ? static_cast<T*>(pass.kept[side]) : nullptr),
+        kept_pairs_(averaged_ ? nullptr : static_cast<T*>(pass.kept[side].tiles)),
+        kept_mean_(averaged_ ? static_cast<T*>(pass.kept[side].tiles) : nullptr),
+        to_s_(kept_pairs_ ? pass.kept[side].to_s : nullptr),
         pairs_(repeated_ && !kept_pairs_ ? grid_.block_tiles() * kTileSize : 0),
         mean_(averaged_ && !kept_mean_ ? grid_.block_tiles() * kTileSize : 0) {
-    if (pass.kept[side] && !filled_)
-      ask_for_huge_pages(pass.kept[side],
+    if (pass.kept[side].tiles && !filled_)
+      ask_for_huge_pages(pass.kept[side].tiles,
                          (averaged_ ? 1 : input_.count) * grid_.tiles() * kTileSize * sizeof(T));
     if (repeated_ && !(filled_ && kept_pairs_)) reader_.emplace(input_, grid_);
     if (averaged_ && !(filled_ && kept_mean_))
@@ -52,7 +53,7 @@ class Source {
     if (!repeated_) {
       if (!kept_pairs_) return {};
       const auto content = filled_ ? Stored<T>::pairs : Stored<T>::room_for_pairs;
-      return {content, to, grid_.tiles() * kTileSize};
+      return {content, to, grid_.tiles() * kTileSize, to_s_};
     }
     if (reader_ && computed_ != block.first_tile) {
       computed_ = block.first_tile;
@@ -63,7 +64,7 @@ class Source {
       for (Index member = 1; kept_pairs_ && member < input_.count; ++member)
         std::copy_n(to, block.tiles() * kTileSize, to + member * grid_.tiles() * kTileSize);
     }
-    return {Stored<T>::pairs, to};
+    return {Stored<T>::pairs, to, 0, to_s_};
   }
 
   // The same for the matrix that each output of HSIC uses, which may be a mean over the members.
@@ -80,6 +81,7 @@ class Source {
   ThreadPool thread_pool_;
   bool filled_, averaged_, repeated_;
   T *kept_pairs_, *kept_mean_;
+  const double* to_s_;
   Buffer<T> pairs_, mean_;
   std::optional<Reader<T>> reader_;
   std::optional<WeightedSum<T>> weighted_sum_;

@@ -183,8 +183,7 @@ class Plan:
                 prepared[2 + side] = 1.0
             elif isinstance(sigma, Tensor):
                 count = operand.members if operand.bandwidth == "per_member" else 1
-                flat = base.allocate(x, (count,), torch.float64)
-                prepared[2 + side] = flat.copy_(sigma if sigma.dim() < 2 else sigma.flatten())
+                prepared[2 + side] = _flat_float64(sigma, count, x)
             elif operand.bandwidth == "median" and operand.n > bandwidth.MOST_ROWS:
                 prepared[2 + side] = bandwidth.Sample.of(as_batch(x))
         return Inputs(*prepared)
@@ -194,6 +193,15 @@ def _is_plain(x: Tensor) -> bool:
     """Whether its numbers lie in order, as they are, from an address that new memory could have."""
     address = x.data_ptr()
     return x.is_contiguous() and not x.is_neg() and address != 0 and address % 16 == 0
+
+
+def _flat_float64(sigma: Tensor, count: int, like: Tensor) -> Tensor:
+    found = sigma.shape, sigma.dtype, sigma.device
+    if found == ((count,), torch.float64, like.device) and _is_plain(sigma):
+        check_storage(sigma, 8 * count, 8)
+        return sigma
+    flat = base.allocate(like, (count,), torch.float64)
+    return flat.copy_(sigma if sigma.dim() < 2 else sigma.flatten())
 
 
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
