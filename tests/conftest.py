@@ -135,16 +135,26 @@ def _on_stand_in(variant):
     return isinstance(VARIANTS.get(variant), emulated.Emulated)
 
 
+def _variant_of(item):
+    values = item.callspec.params if hasattr(item, "callspec") else {}
+    return values.get("backend") or values.get("default_backend")
+
+
+def _applies(item):
+    marker, variant = item.get_closest_marker("only_on"), _variant_of(item)
+    return not (marker and variant) or variant.split("-")[0] in marker.args
+
+
 def pytest_collection_modifyitems(config, items):
     """The main back ends get every case, and each other variant that runs on the CPU a quarter of
     each test's, up to 32. Triton's interpreter takes 0.1 to 1 s a call, so it gets up to 8, and
     none of the tests that loop over many. So does each variant on the stand-in for CUDA."""
+    items[:] = filter(_applies, items)
     if config.getoption("exhaustive"):
         return
     tests = {}
     for item in items:
-        values = item.callspec.params if hasattr(item, "callspec") else {}
-        variant = values.get("backend") or values.get("default_backend")
+        variant = _variant_of(item)
         is_whole = variant in MAIN and not config.getoption("sample")
         if variant and not is_whole and not isinstance(VARIANTS.get(variant), Remote):
             tests.setdefault((item.function, variant), []).append(item)

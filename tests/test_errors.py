@@ -187,12 +187,12 @@ def test_an_unknown_kernel_function_is_never_taken_for_another(default_backend):
         lambda: independence_test(x, x, Cauchy(), backend=default_backend),
         lambda: GramBank(2, 2, 9, Cauchy(2.0), keep_sum=True, backend=default_backend),
     ]
-    if default_backend != "torch":
+    if default_backend not in ("cpp", "torch"):
         for call in calls:
             with pytest.raises(RuntimeError, match="does not have the kernel function 'cauchy'"):
                 call()
         return
-    for name in "torch", "auto":
+    for name in default_backend, "auto":
         assert_close(gram(x, Cauchy(2.0), backend=name), expected, 1e-6)
         assert_matches_reference("hsic", (x, x.square()), name, kernel=Cauchy())
         assert_bank_is_right(GramBank(2, 2, 9, Cauchy(2.0), keep_sum=True, backend=name), x)

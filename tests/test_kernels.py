@@ -309,11 +309,6 @@ def test_a_subclass_inherits_nothing_of_another_function():
         (lambda: hsic(randn(5, 3), randn(5, 5), Precomputed()), ValueError, r"x must have shape"),
         (lambda: mmd(randn(5, 5), randn(5, 5), Precomputed()), ValueError, "mmd joins rows"),
         (lambda: GramBank(2, 4, 4, Precomputed()), ValueError, "a bank joins rows"),
-        (
-            lambda: gram(randn(5), RationalQuadratic(), backend="cpp"),
-            RuntimeError,
-            "does not have the kernel function 'rationalquadratic'",
-        ),
     ],
 )
 def test_errors(call, error, message):

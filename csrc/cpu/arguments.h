@@ -43,8 +43,8 @@ struct Kept {
 struct Pass {
   Input inputs[2];
   Kept kept[2];
-  bool average;   // Whether the second input stands for the mean of its members' Gram matrices.
-  bool cka;       // Whether the HSIC of each input with itself counts too.
+  bool average;  // Whether the second input stands for the mean of its members' Gram matrices.
+  bool cka;      // Whether the HSIC of each input with itself counts too.
   Estimator estimator;
   double* terms;    // (outputs, 3): HSIC of x with y, of x with x and of y with y.
   double* offsets;  // (outputs, 2, n): entry (i, j) is centred by taking off offsets i and j.

@@ -110,7 +110,9 @@ class Forward {
  private:
   struct Worker {
     Worker(const Pass& pass, Grid grid)
-        : readers{{pass.inputs[0], grid}, {pass.inputs[1], grid}}, sums(grid.block_tiles()), strips(grid.block_strips()) {}
+        : readers{{pass.inputs[0], grid}, {pass.inputs[1], grid}},
+          sums(grid.block_tiles()),
+          strips(grid.block_strips()) {}
 
     Reader<T> readers[2];
     Buffer<TileSums> sums;
@@ -216,17 +218,17 @@ class Forward {
         sums[a] += row[a] = load_some(pass_.offsets_of(output, a) + i, n_ - i) + own[a];
       }
       for (int a = 0; a < 2; ++a)
-        for (int b = a; b < 2; ++b) products[a][b] += own[a] * own[b], rows[a][b] += row[a] * row[b];
+        for (int b = a; b < 2; ++b)
+          products[a][b] += own[a] * own[b], rows[a][b] += row[a] * row[b];
       squared += own[0] * own[1] * (own[0] * own[1]);
     }
     Estimates found{totals_[output], {}};
     found.totals.squared_products += sum_lanes<double>(squared);
     for (int a = 0; a < 2; ++a)
       for (int b = a; b < 2; ++b)
-        found.hsic[a][b] =
-            estimator.hsic(found.totals.products[a][b] += sum_lanes<double>(products[a][b]),
-                           sum_lanes<double>(rows[a][b]),
-                           sum_lanes<double>(sums[a]) * sum_lanes<double>(sums[b]));
+        found.hsic[a][b] = estimator.hsic(
+            found.totals.products[a][b] += sum_lanes<double>(products[a][b]),
+            sum_lanes<double>(rows[a][b]), sum_lanes<double>(sums[a]) * sum_lanes<double>(sums[b]));
     return found;
   }
 

@@ -103,14 +103,16 @@ void read_centred(const Tile& tile, const Given* matrix, Index n, const double* 
   each_vector<double>(tile, [&](Index i, Index j, Index at) {
     const Index rest = tile.cols.size - j;
     Wide mean = (load_some_wide(own + i * n + j, rest) + load_wide(mirror.data + at)) / 2;
-    if (offsets) mean -= offsets[tile.rows.begin + i] + load_some(offsets + tile.cols.begin + j, rest);
+    if (offsets)
+      mean -= offsets[tile.rows.begin + i] + load_some(offsets + tile.cols.begin + j, rest);
     store_wide(to + at, mean);
   });
 }
 
 template <class T, class Given>
 void gram_backward(const Input& input, const std::optional<Estimator>& centring,
-                   const Given* grad_output, Gradient gradient, Resources resources, const Kept& kept) {
+                   const Given* grad_output, Gradient gradient, Resources resources,
+                   const Kept& kept) {
   struct Worker {
     Worker(const Input& input, Gradient gradient, Grid grid, bool centred)
         : reader(input, grid, centred), pullback(input, gradient, grid) {}

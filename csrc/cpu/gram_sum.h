@@ -26,9 +26,8 @@ class GramSum {
   HSIC_ONE_COPY void add_terms(Index i, Index j, Wide distances, unsigned lanes, int sign) const {
     Wide g = distances / 2;
     const Wide s = at_most(distances * bank_.inverse * bank_.inverse, splat(0x1p1000));
-    with_kernel_function(bank_.kernel, [&](auto function) {
-      g = distances * 0 - function.template at<double>(s, kMostScales).value;
-    });
+    with_kernel_function(bank_.kernel, Level<double>{kMostScales},
+                         [&](auto function) { g = distances * 0 - function(s).value; });
     g *= to_units_;
     g = g < ceiling_ ? at_least(g, Wide{}) : splat(ceiling_);
     for (; lanes; lanes &= lanes - 1) {

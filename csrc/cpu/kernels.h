@@ -1,8 +1,7 @@
 // The kernel functions of shared/functions.h, on vectors and on bundles of them.
 #pragma once
 
-#include "../shared/functions.h"
-#include "simd.h"
+#include "table.h"
 
 namespace hsic {
 
@@ -79,9 +78,37 @@ struct VectorLanes {
   }
 };
 
-template <class F>
-void with_kernel_function(const Kernel& kernel, F body) {
-  with_function<VectorLanes>(kernel, body);
+// What is taken off a function's values: 1 at the widest `ones` of its scales, and then `typical`.
+template <class T>
+struct Level {
+  int ones = 0;
+  T typical = 0;
+};
+
+// Calls body(function), if the kernel is one of distance. function(s) gives the value less the
+// level and the slope, for a vector or a bundle. A table counts as one scale.
+template <class T, class F>
+HSIC_INLINE void with_kernel_function(const Kernel& kernel, Level<T> level, F body) {
+  if (!kernel.table.octaves)
+    return with_function<VectorLanes>(kernel, [&](auto function) __attribute__((always_inline)) {
+      body([=](auto s) __attribute__((always_inline)) {
+        auto found = function.template at<T>(s, level.ones);
+        found.value = found.value - level.typical;
+        return found;
+      });
+    });
+  body([&table = kernel.table, origin = level.typical + (level.ones > 0)](auto s) {
+    if constexpr (std::is_same_v<decltype(s), Bundle<T>>) {
+      ValueAndSlope<Bundle<T>> found;
+      for (int i = 0; i < kBundle; ++i) {
+        const auto one = look_up<T>(table, s.parts[i], origin);
+        found.value.parts[i] = one.value, found.slope.parts[i] = one.slope;
+      }
+      return found;
+    } else {
+      return look_up<T>(table, s, origin);
+    }
+  });
 }
 
 }  // namespace hsic

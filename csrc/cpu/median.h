@@ -74,8 +74,8 @@ class Median {
     return std::sqrt(median);
   }
 
-  // After `run` with tiles, and once the input has that sigma: makes the tiles fit for a Reader, and
-  // returns the factor that turns them into s.
+  // After `run` with tiles, and once the input has that sigma: makes the tiles fit for a Reader,
+  // and returns the factor that turns them into s.
   double hand_on(Index member, bool has_gradient, ThreadPool thread_pool) {
     const bool in_range = all_.low * Frame<T>::kFar >= 1 && all_.high <= Frame<T>::kFar;
     // Near pairs are slow in the backward pass, and with a bandwidth most of them are harmless.
@@ -137,7 +137,8 @@ class Median {
       return each_vector<T>(tile, [&](Index, Index, Index at) { body(load(stored + at)); });
     for (Index j = 0; j < tile.cols.size; j += kLanes<T>) {
       const Vec<Int<T>> col = lane_numbers<T>() + Int<T>(j);
-      const Vec<Int<T>> end = col < Int<T>(tile.cols.size) ? (tile.diagonal() ? col : col + kTile) : 0;
+      const Vec<Int<T>> end =
+          col < Int<T>(tile.cols.size) ? (tile.diagonal() ? col : col + kTile) : 0;
       const Index rows = std::min(tile.rows.size, tile.diagonal() ? j + kLanes<T> : kTile);
       for (Index i = 0; i < rows; ++i)
         body(Int<T>(i) < end ? load(stored + i * kTile + j) : Vec<T>{});
@@ -159,8 +160,8 @@ class Median {
     return counts;
   }
 
-  // Both of these list the doubtful pairs: all that may be the median or be tied with it. They return
-  // its rank among those.
+  // Both of these list the doubtful pairs: all that may be the median or be tied with it. They
+  // return its rank among those.
   Index doubt_stored(ThreadPool thread_pool) {
     const Index rank = (all_.count - 1) / 2;
     const Range range = narrow(rank, thread_pool);
@@ -195,7 +196,8 @@ class Median {
       TileBuffer<T> tile;
       measure_tile(t, tile.data);
       Found room[kTileSize], *end = room;
-      each_between(t, tile.data, low, high, [&](Pair pair, T distance) { *end++ = {pair, distance}; });
+      each_between(t, tile.data, low, high,
+                   [&](Pair pair, T distance) { *end++ = {pair, distance}; });
       found[t].assign(room, end);
       below += count_in_tile(t, tile.data, {low})[0], between += end - room;
     });
@@ -218,9 +220,9 @@ class Median {
     return rank;
   }
 
-  // Bounds on the stored distances of the doubtful pairs, if the median of the stored ones is between
-  // low and high. They are widened once for where the true median may be, and again for where the
-  // pairs tied with it are stored.
+  // Bounds on the stored distances of the doubtful pairs, if the median of the stored ones is
+  // between low and high. They are widened once for where the true median may be, and again for
+  // where the pairs tied with it are stored.
   std::pair<T, T> doubtful_around(double low, double high) const {
     const auto around = widen(low * (1 - kTie), high * (1 + kTie));
     return widen(around.first, around.second);
@@ -280,7 +282,8 @@ class Median {
     const Index runs = std::min<Index>(divide_up(all.size, 5), 8 * thread_pool.threads);
     thread_pool.for_each(runs, [&](Index run) {
       const Span own = all.cut(run, runs);
-      for (Index t = own.begin; t < own.end(); ++t) counts_[t] = count_in_tile(t, entries(t), pivots);
+      for (Index t = own.begin; t < own.end(); ++t)
+        counts_[t] = count_in_tile(t, entries(t), pivots);
     });
     Counts total{};
     for (const Counts& counts : counts_)
@@ -349,7 +352,8 @@ class Median {
     return sum_lanes<double>(sums[0] + sums[1]);
   }
 
-  // Calls body(pair, distance) for the pairs of a tile that are stored as at least low and below high.
+  // Calls body(pair, distance) for the pairs of a tile that are stored as at least low and below
+  // high.
   template <class F>
   void each_between(Index t, const T* stored, T low, T high, F body) const {
     const Tile& tile = tiles_[t];
@@ -410,8 +414,8 @@ class Median {
   std::vector<Doubtful> doubtful_;
 };
 
-// Writes the input's `sigmas`, and any `kept` tiles. A mean, if those are `averaged`, must be of one
-// block. Returns the most pairs that were tied with a median, or 0 if no slopes are wanted.
+// Writes the input's `sigmas`, and any `kept` tiles. A mean, if those are `averaged`, must be of
+// one block. Returns the most pairs that were tied with a median, or 0 if no slopes are wanted.
 template <class T>
 Index median_rule(const Input& input, Resources resources, double* sigmas, MedianSlopes slopes,
                   const Kept& kept, bool averaged) {

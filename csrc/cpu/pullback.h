@@ -8,7 +8,8 @@
 // of rows to one thread, for the product W X, which reads a tile as it is for its rows and
 // transposed for its columns. Near pairs are left out of it and added by direct differences.
 //
-// For direct rows, `add` takes each tile of W on to its sums of differences, and `apply` adds those.
+// For direct rows, `add` takes each tile of W on to its sums of differences, and `apply` adds
+// those.
 #pragma once
 
 #include "reader.h"

@@ -82,7 +82,7 @@ class Reader {
  private:
   const T* copy_given(const Tile& tile, T* values) const {
     if (input_.kernel.precomputed()) {
-      read_symmetric(tile, input_.rows<T>(member_), input_.row_stride, typical_, values);
+      read_symmetric(tile, input_.rows<T>(member_), input_.row_stride, level_.typical, values);
     } else {
       for (Index i = 0; i < tile.rows.size; ++i)
         std::copy_n(
@@ -98,35 +98,35 @@ class Reader {
     if (!input_.given()) pairs_.frame.select(member);
     if (!centred_ || !values) return;
     if (input_.kernel.precomputed())
-      typical_ = typical_entry(input_.n, [&](Index i, Index j) {
+      level_.typical = typical_entry(input_.n, [&](Index i, Index j) {
         return input_.rows<T>(member)[i * input_.row_stride + j];
       });
-    with_kernel_function(input_.kernel, [&](auto function) {
-      const T s = T(frame().typical_distance() * frame().to_s());
-      ones_ = input_.kernel.scales_near_one(s);
-      typical_ = function.template at<T>(splat(s), ones_).value[0];
-    });
+    if (!input_.kernel.radial()) return;
+    const T s = T(frame().typical_distance() * frame().to_s());
+    level_ = {input_.kernel.scales_near_one(s)};
+    with_kernel_function(input_.kernel, level_,
+                         [&](auto function) { level_.typical = function(splat(s)).value[0]; });
   }
 
   template <bool Values, bool Slopes>
   void evaluate(const Tile& tile, const T* pairs, T* values, T* slopes) const {
-    const int ones = ones_;
-    const T typical = typical_, to_s = to_s_;
+    const T to_s = to_s_;
     // Stored tiles are read in order, from far away.
     const T* const ahead = pairs + (stored_.content == Stored<T>::pairs ? kTileSize : 0);
-    with_kernel_function(input_.kernel, [=](auto function) {
+    with_kernel_function(input_.kernel, level_, [=](auto function) {
       // Past the last row it takes what the product left there.
       static_assert(kRegisterRows % kBundle == 0);
       for (Index i = 0; i < tile.rows.size; i += kBundle)
         for (Index j = tile.first_col(i); j < tile.cols.size; j += kLanes<T>) {
           const Index at = i * kTile + j;
           const auto s =
-              Bundle<T>::of([&](int r) { return magnitude<T>(load(pairs + at + r * kTile)); }) * to_s;
-          const auto sample = function.template at<T>(s, ones);
+              Bundle<T>::of([&](int r) { return magnitude<T>(load(pairs + at + r * kTile)); }) *
+              to_s;
+          const auto sample = function(s);
           HSIC_UNROLL
           for (int r = 0; r < kBundle; ++r) {
             __builtin_prefetch(ahead + i * kTile + j * kBundle + r * kLanes<T>, 0, 2);
-            if (Values) store(values + at + r * kTile, sample.value.parts[r] - typical);
+            if (Values) store(values + at + r * kTile, sample.value.parts[r]);
             if (Slopes) store(slopes + at + r * kTile, sample.slope.parts[r]);
           }
         }
@@ -138,8 +138,8 @@ class Reader {
   Pairs<T> pairs_;
   Stored<T> stored_;
   Index member_ = -1;
-  int ones_ = 0;  // How many of the scales are taken less 1.
-  T typical_ = 0, to_s_ = 1;
+  Level<T> level_;
+  T to_s_ = 1;
 };
 
 // Takes offsets i and j off entry (i, j). In float64: a wild row's offset is far larger than what

@@ -43,8 +43,7 @@ class Source {
       ask_for_huge_pages(pass.kept[side].tiles,
                          (averaged_ ? 1 : input_.count) * grid_.tiles() * kTileSize * sizeof(T));
     if (repeated_ && !(filled_ && kept_pairs_)) reader_.emplace(input_, grid_);
-    if (averaged_ && !(filled_ && kept_mean_))
-      weighted_sum_.emplace(input_, grid_, thread_pool_);
+    if (averaged_ && !(filled_ && kept_mean_)) weighted_sum_.emplace(input_, grid_, thread_pool_);
   }
 
   // Where to find one block's tiles of the input's own members, which it computes if they repeat.

@@ -20,7 +20,8 @@ class WeightedSum {
 
   // The plain mean.
   WeightedSum(const Input& input, Grid grid, ThreadPool thread_pool)
-      : WeightedSum(input, grid, thread_pool, std::vector<double>(input.count, 1.0 / input.count)) {}
+      : WeightedSum(input, grid, thread_pool, std::vector<double>(input.count, 1.0 / input.count)) {
+  }
 
   // Centres the sum too, if there are offsets.
   void compute(const Block& block, Stored<T> stored, const double* offsets, T* out) {

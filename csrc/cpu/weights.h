@@ -56,8 +56,8 @@ HSIC_INLINE void sum_some_differences(Index height, const T* w, Panels<T> rows, 
   for (int v = 0; v < Vecs; ++v) store(line + j + v * kLanes<T>, sums[v]);
 }
 
-// The sums of W_ij times (the other row - this one), from the tile's two packed strips. `lines` gets
-// kTile numbers for each of the d features of the columns, and then the same for the rows.
+// The sums of W_ij times (the other row - this one), from the tile's two packed strips. `lines`
+// gets kTile numbers for each of the d features of the columns, and then the same for the rows.
 template <class T>
 void sum_differences(const Tile& tile, const T* w, Panels<T> rows, Panels<T> cols, Index d,
                      T* lines) {

@@ -17,9 +17,10 @@ inline int to_pointer(PyObject* object, void* out) {
 
 inline int to_kernel(PyObject* object, void* out) {
   Kernel& k = *static_cast<Kernel*>(out);
-  PyObject* factors;
-  if (!PyArg_ParseTuple(object, "iiddO!", &k.metric, &k.function, &k.halfway, &k.harmless,
-                        &PyTuple_Type, &factors))
+  PyObject *factors, *owner;
+  if (!PyArg_ParseTuple(object, "iiddO!(O&O&O&)O", &k.metric, &k.function, &k.halfway, &k.harmless,
+                        &PyTuple_Type, &factors, to_pointer, &k.table.octaves, to_pointer,
+                        &k.table.singles, to_pointer, &k.table.doubles, &owner))
     return 0;
   k.scales = int(std::min<Index>(PyTuple_Size(factors), kMostScales));
   for (int i = 0; i < k.scales; ++i) k.factors[i] = PyFloat_AsDouble(PyTuple_GetItem(factors, i));

@@ -23,6 +23,16 @@ enum class Function : int { identity, gaussian, imq, matern1, matern3, matern5, 
 
 constexpr int kMostScales = 16;
 
+// Polynomials in place of a function, on the CPU alone. csrc/cpu/table.h explains them.
+struct Table {
+  struct Octave {
+    std::int32_t shift, offset;
+  };
+
+  const Octave* octaves = nullptr;
+  const void *singles = nullptr, *doubles = nullptr;
+};
+
 // A kernel is a metric on pairs of rows, and a function of that metric. BuiltIn in
 // hsic_kernels/core/functions.py explains the other fields.
 struct Kernel {
@@ -31,6 +41,7 @@ struct Kernel {
   double halfway = 0, harmless = 0;
   int scales = 0;
   double factors[kMostScales] = {};
+  Table table = {};
 
   HSIC_INLINE bool linear() const { return metric == Metric::inner_product; }
   HSIC_INLINE bool radial() const { return metric == Metric::distance; }

@@ -56,11 +56,13 @@ def choose(
 
 
 def _obstacle(backend: Backend, device: Device, kernels: Sequence[KernelSpec]) -> str | None:
+    if obstacle := backend.obstacle(device):
+        return obstacle
     for kernel in kernels:
         if not backend.knows(as_function(kernel)):
             options = f" with {kernel.parameters}" if kernel.parameters else ""
             return f"it does not have the kernel function {kernel.function!r}{options}"
-    return backend.obstacle(device)
+    return None
 
 
 def _serves(

@@ -6,10 +6,8 @@ in a later call, as when a kernel does not compile, it is retired there with one
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,11 +15,11 @@ from torch import Tensor
 
 from hsic_kernels.backends import known_answer
 from hsic_kernels.backends.base import Backend
+from hsic_kernels.core.unseen import in_a_new_thread
 
 CHECKED = "triton", "cuda"
 # These say nothing against a back end: the device is full, or some earlier work has faulted on it.
 DEVICE_ERRORS = torch.OutOfMemoryError, torch.AcceleratorError
-_T = TypeVar("_T")
 
 _lock = threading.RLock()
 _passed: dict[tuple[Backend, torch.device], bool] = {}
@@ -97,7 +95,7 @@ def _check(name: str, backend: Backend, device: torch.device) -> None:
 
     try:
         with _waits_allowed(device):
-            errors = _in_a_new_thread(run)
+            errors = in_a_new_thread(run)
     except DEVICE_ERRORS:
         raise
     except Exception as error:
@@ -105,22 +103,6 @@ def _check(name: str, backend: Backend, device: torch.device) -> None:
     if not errors.meet_the_contract:
         return retire(name, backend, device, f"a known answer came out wrong: {errors}")
     _passed[backend, device] = True
-
-
-def _in_a_new_thread(function: Callable[[], _T]) -> _T:
-    """PyTorch's modes belong to a thread, so a new one has none of the caller's: no_grad, autocast,
-    a default device, torch.func, dispatch modes, hooks on saved tensors, or a tracer."""
-    future: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    # After Ctrl-C, a daemon does not hold up the exit.
-    threading.Thread(target=run, name="hsic_kernels check", daemon=True).start()
-    return future.result()
 
 
 @contextmanager

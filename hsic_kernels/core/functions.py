@@ -45,6 +45,11 @@ def _split(kernel: KernelSpec) -> tuple[tuple[float, ...], tuple[float, ...]]:
     return kernel.parameters[:count], tuple(1 / scale / scale for scale in scales)
 
 
+def _in_range(factors: tuple[float, ...]) -> bool:
+    """The fused kernels cut s off where only a kernel with a larger scale would notice."""
+    return factors[0] >= 2.0**-40 and factors[-1] <= 2.0**40
+
+
 _STEEP = 100.0
 
 
@@ -55,15 +60,17 @@ class Function:
         kind, (constants, self._factors) = FUNCTIONS[kernel.function], _split(kernel)
         self._radial = object.__new__(kind)
         vars(self._radial).update(zip(kind.constants, constants, strict=True))
+        self.has_usual_scales = _in_range(self._factors)
         self.may_take_root = kind not in (Gaussian, IMQ, Step)
         steepest = self._steepest_slope() if self.may_take_root else 1.0
         self.is_steep = not steepest < _STEEP
         # How many times as much an error in s matters as it does to the plain Gaussian.
         self.sensitivity = self._factors[-1] * (1.0 if self.is_steep else max(steepest, 1.0))
+        self.starts_at_one = True  # Whether `value_less_one` is 0 at 0.
         if self.may_take_root:
-            self.slope_at_zero = float(
-                self.slope(torch.zeros(1, dtype=torch.float64, device="cpu"))
-            )
+            zero = torch.zeros(1, dtype=torch.float64, device="cpu")
+            self.slope_at_zero = float(self.slope(zero))
+            self.starts_at_one = not self.value_less_one(zero)
 
     def _steepest_slope(self) -> float:
         """A function of the distance itself has none at 0, or with a guard there a huge one."""
@@ -94,7 +101,6 @@ class Function:
 function_of = lru_cache(256)(Function)
 
 MOST_SCALES = 16  # kMostScales in csrc/shared/types.h
-_FARTHEST_FACTOR = 2.0**40  # The fused kernels cut s off where only a wider kernel would notice.
 
 
 class BuiltIn(NamedTuple):
@@ -122,12 +128,11 @@ BUILT_IN: dict[tuple[str, tuple[float, ...]], BuiltIn] = {
 
 @lru_cache(256)
 def built_in(kernel: KernelSpec) -> BuiltIn | None:
-    """None if only the "torch" back end has this function."""
+    """None if the fused kernels have no formula for this function."""
     if kernel.metric != "distance" or kernel.function not in FUNCTIONS:
         return None
     constants, factors = _split(kernel)
     found = BUILT_IN.get((kernel.function, constants))
-    in_range = factors[0] >= 1 / _FARTHEST_FACTOR and factors[-1] <= _FARTHEST_FACTOR
-    if found is None or len(factors) > MOST_SCALES or not in_range:
+    if found is None or len(factors) > MOST_SCALES or not _in_range(factors):
         return None
     return found._replace(harmless=found.harmless / factors[-1], factors=factors)

@@ -18,9 +18,11 @@ from hsic_kernels.backends.layers import PairProgram
 from hsic_kernels.backends.native import loader, pointers
 from hsic_kernels.backends.native.linear import NativeLayers
 from hsic_kernels.backends.native.pointers import bank_arguments, input_arguments, pointer
+from hsic_kernels.backends.native.table import table_of
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.layers import LayerProblem
-from hsic_kernels.core.spec import Inputs, Operand, Problem
+from hsic_kernels.core.spec import Inputs, KernelSpec, Operand, Problem
+from hsic_kernels.kernels import FUNCTIONS
 
 _CPU = torch.device("cpu")
 
@@ -31,9 +33,8 @@ class CppProgram(Program):
     def __init__(self, problem: Problem, library: ModuleType, block: int, kept_bytes: int) -> None:
         super().__init__(problem)
         self._library = library
-        self._program, self.workspace_bytes = library.compile(
-            pointers.problem_arguments(problem), block, kept_bytes
-        )
+        self._arguments = pointers.problem_arguments(problem)  # The program may point into them.
+        self._program, self.workspace_bytes = library.compile(self._arguments, block, kept_bytes)
 
     def grad_dtype(self, x: Operand) -> torch.dtype:
         return x.dtype
@@ -91,6 +92,9 @@ class CppBackend(Backend):
         if device.type != "cpu":
             return f"it runs on the CPU, and the input is on {device}"
         return self._missing
+
+    def knows(self, kernel: KernelSpec) -> bool:
+        return super().knows(kernel) or (kernel.function in FUNCTIONS and bool(table_of(kernel)))
 
     def describe(self) -> str:
         if not self.library.threaded():

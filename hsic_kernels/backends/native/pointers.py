@@ -4,13 +4,13 @@ The native kernels trust their arguments. A plan has checked the tensors of a pr
 tensor's address is taken by `pointer`, which checks.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hsic_kernels.backends.base import BLOCK_STEP, Gradients
+from hsic_kernels.backends.native.table import table_of
 from hsic_kernels.core import bandwidth
 from hsic_kernels.core.fixed_point import Bank
 from hsic_kernels.core.functions import built_in
@@ -23,10 +23,14 @@ _MODES = "paired", "class_mean", "cka", "gram", "centered_gram", "median"
 _BANDWIDTHS = "none", "number", "tensor", "per_member", "median"
 
 
-@lru_cache(256)
 def _kernel(kernel: KernelSpec) -> tuple[Any, ...]:
-    """struct Kernel in csrc/shared/types.h."""
-    return _METRICS.index(kernel.metric), *(built_in(kernel) or (0, 0.0, 0.0, ()))
+    """struct Kernel in csrc/shared/types.h. The last item keeps a table's addresses valid."""
+    metric, found = _METRICS.index(kernel.metric), built_in(kernel)
+    if found or kernel.metric != "distance":
+        return metric, *(found or (0, 0.0, 0.0, ())), (0, 0, 0), None
+    table = table_of(kernel)
+    assert table
+    return metric, 0, 0.0, table.harmless, (), tuple(t.data_ptr() for t in table[:3]), table
 
 
 def problem_arguments(problem: Problem) -> tuple[Any, ...]:

@@ -27,6 +27,7 @@ from hsic_kernels.core.estimators import (
     alignment,
     alignment_slopes,
 )
+from hsic_kernels.core.functions import function_of
 from hsic_kernels.core.spec import Inputs, Operand, Problem, as_batch
 
 _KEPT_TILES = 8  # How many full tiles of each kind an input may keep.
@@ -134,7 +135,12 @@ class TileProgram(Program):
         less: Any = "nothing" if problem.mode == "gram" else "typical"
         is_biased_hsic = problem.mode in ("paired", "class_mean") and not problem.unbiased
         if self._looks and is_biased_hsic and not problem.tiles and x.members * n * n <= _SMALL:
-            less = "one"
+            # A small call saves looking for a typical value, if 1 will do as well.
+            less = (
+                "one"
+                if x.kernel.metric != "distance" or function_of(x.kernel).starts_at_one
+                else less
+            )
         options = Options(x.kernel, less, room, self._looks)
         fitting = _KEPT_TILES * entries // (n * (n + self._side) // 2)
         is_one_tile, all_fit = n == self._side, x.members <= fitting
