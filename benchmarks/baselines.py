@@ -122,6 +122,24 @@ def cka(q: Tensor, bank: Tensor, kernel: Kernel) -> Tensor:
     return k @ m / (k.norm() * m.norm())
 
 
+def permutation_test(x: Tensor, y: Tensor, permutations: int = 999) -> tuple[Tensor, Tensor]:
+    """The statistic and the p-value, under the median rule."""
+    k, m = (centred(gram(z[None], Gaussian())[0]) for z in (x, y))
+    k, orders = k.flatten(), (torch.randperm(len(x), device=x.device) for _ in range(permutations))
+    null = torch.stack([k @ m.index_select(0, p).index_select(1, p).flatten() for p in orders])
+    observed = k @ m.flatten()
+    return observed / (len(x) - 1) ** 2, (1 + (null >= observed).sum()) / (1 + permutations)
+
+
+def gamma_test(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The same from a gamma distribution with the null's mean and variance."""
+    n, (k, m) = len(x), (centred(gram(z[None], Gaussian())[0]) for z in (x, y))
+    observed, mean = k.flatten() @ m.flatten(), k.trace() * m.trace() / n
+    variance = 2 * (k.norm() * m.norm() / n) ** 2
+    pvalue = torch.special.gammaincc(mean**2 / variance, observed * mean / variance)
+    return observed / (n - 1) ** 2, pvalue
+
+
 def keops(q: Tensor, bank: Tensor, kernel: Gaussian) -> Tensor:
     """The three sums as PyKeOps reductions, which store no matrix. It needs a given sigma."""
     from pykeops.torch import LazyTensor

@@ -1,7 +1,7 @@
 """Times the public calls on shapes drawn at random, each beside expert eager PyTorch.
 
 Every call gets a small and a large input, and another seed gives other shapes. A time covers the
-forward and the backward pass, unless the call's name says "no gradient".
+forward and the backward pass, unless the call is a test or its name says "no gradient".
 """
 
 import math
@@ -115,11 +115,24 @@ def _linear_cka(x: Tensor, y: Tensor) -> Tensor:
     return k @ m / (k.norm() * m.norm())
 
 
+def _pairwise_cka(*layers: Tensor) -> Tensor:
+    k, m = (baselines.centred(x @ x.mT).flatten(1) for x in layers)
+    return k @ m.T / torch.outer(k.norm(dim=1), m.norm(dim=1))
+
+
 def function_cases(shapes: Shapes) -> Iterator[Case]:
     size, pair = shapes.size, shapes.pair
     yield "cka", ours.cka, _linear_cka, pair()
     tall = [x.detach() for x in pair(size(1000, 8000, 50_000), size(8, 64, 256))]
     yield "cka, many rows, no gradient", ours.cka, _linear_cka, tall
+    yield "cka, one column", ours.cka, _linear_cka, pair(size(100, 5000, 200_000), 1)
+    layers = [x.detach() for x in pair(size(2, 4, 8), size(32, 128, 512), size(64, 512, 2048))]
+    yield (
+        "pairwise_cka, no gradient",
+        lambda x, y: ours.pairwise_cka(list(x), list(y)),
+        _pairwise_cka,
+        layers,
+    )
     yield (
         "cka, Gaussian",
         partial(ours.cka, kernel=Gaussian()),
@@ -179,6 +192,22 @@ def loss_cases(shapes: Shapes) -> Iterator[Case]:
         yield f"ConditionalILoss of {classes} classes, {name}", step, plain, [q]
 
 
+def independence_cases(shapes: Shapes) -> Iterator[Case]:
+    """With one bandwidth, as the baselines have."""
+    for method, plain in (
+        ("permutation", baselines.permutation_test),
+        ("gamma", baselines.gamma_test),
+    ):
+        x = shapes.pair(shapes.size(50, 250, 1000), shapes.size(1, 4, 32))[1]
+        test = partial(ours.independence_test, kernel=Gaussian(), method=method)
+        yield (
+            f"independence_test, {method}",
+            lambda x, y, test=test: x.new_tensor(test(x, y).statistic),
+            lambda x, y, plain=plain: plain(x, y)[0],
+            [x, torch.randn_like(x)],
+        )
+
+
 def compare(case: Case, rounds: int) -> tuple[float, float]:
     """Our seconds for a call, and the baseline's time over that."""
     name, *functions, inputs = case
@@ -207,7 +236,7 @@ def main(seed: int, rounds: int, device: str, only: str) -> None:
     ratios = []
     for large in False, True:
         shapes = Shapes(seed, large, torch.device(device))
-        for group in hsic_cases, kernel_cases, function_cases, loss_cases:
+        for group in hsic_cases, kernel_cases, function_cases, loss_cases, independence_cases:
             for case in (case for case in group(shapes) if only in case[0]):
                 seconds, ratio = compare(case, rounds)
                 ratios.append(ratio)

@@ -97,6 +97,17 @@ def test_the_joint_score_follows_its_formula(model):
     assert_close(fit(model, held_out).predict(NEW), torch.tensor(expected), 1e-4)
 
 
+@pytest.mark.parametrize("rows", [5, 64, 203])
+def test_the_nearest_rows_are_found_wherever_they_lie(rows):
+    x, stored = torch.randn(300 + rows, 3, generator=torch.Generator().manual_seed(0)).split(
+        [300, rows]
+    )
+    distances, few = neighbours.nearest(x.double(), stored)
+    expected = (x.double()[:, None] - stored).norm(dim=2).topk(4, largest=False)
+    assert torch.equal(few, expected.indices)
+    torch.testing.assert_close(distances, expected.values[:, 0])
+
+
 def test_the_neighbours_count_more_where_they_would_notice_a_new_class(model):
     apart = TensorDataset((X + 9 * torch.eye(5)[LABELS]).repeat(2, 1), LABELS.repeat(2))
     mixed = TensorDataset(X.repeat(2, 1), LABELS.repeat(2))

@@ -1,7 +1,7 @@
 """Provides the `condi` command.
 
-`app` declares the commands and their options. `commands` and `demo` do the work of `eval`, `score`
-and `demo`, and are imported only when one of those runs.
+`app` declares the commands and their options. `evaluate`, `score` and `demo` do their work, and
+each is imported only when its command runs.
 """
 
 from condi.cli.app import main

@@ -152,9 +152,9 @@ def train(
 @device_option
 def evaluate(runs: tuple[Path, ...], **options: Any) -> None:
     """Test runs, and write metrics.json and report.html in each. Several are compared."""
-    from condi.cli import commands
+    from condi.cli.evaluate import evaluate_runs
 
-    commands.evaluate(runs, **options)
+    evaluate_runs(runs, **options)
 
 
 @main.command()
@@ -174,9 +174,9 @@ def evaluate(runs: tuple[Path, ...], **options: Any) -> None:
 @device_option
 def score(**options: Any) -> None:
     """Classify each input, and say whether it is an outlier."""
-    from condi.cli import commands
+    from condi.cli.score import run
 
-    commands.score(**options)
+    run(**options)
 
 
 @main.command()

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from condi.data import Samples
+from condi.data.datasets import BatchedDataset, stacked
 from condi.data.preprocessing import Preprocessing
 from condi.errors import InputError
 
 _MAX_CACHED_BYTES = 1 << 30
 
 
-class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
+class PreprocessedDataset(BatchedDataset):
     """A Dataset of (input, class index) over Samples. Without `classes`, every index is -1."""
 
     def __init__(
@@ -53,6 +55,15 @@ class PreprocessedDataset(Dataset[tuple[Tensor, int]]):
             return self._preprocessing(self.samples.items[index]), self.targets[index]
         return self._cache[index], self.targets[index]
 
+    def batch(self, rows: list[int]) -> tuple[Tensor, Tensor | None]:
+        if isinstance(self._cache, Tensor):
+            inputs = self._cache[torch.from_numpy(np.array(rows))]
+        elif self.samples.kind == "features":
+            inputs = self._preprocessing(self.samples.items[rows])
+        else:
+            return stacked(self, rows)
+        return inputs, torch.from_numpy(np.array([self.targets[row] for row in rows], np.int64))
+
 
 class TolerantDataset(PreprocessedDataset):
     """Notes the items that cannot be used in `faults`, and gives a usable one in their place."""
@@ -79,3 +90,6 @@ class TolerantDataset(PreprocessedDataset):
     def __getitem__(self, index: int) -> tuple[Any, int]:
         x = self._usable(index)
         return self._stand_in if x is None else x, -1
+
+    def batch(self, rows: list[int]) -> tuple[Tensor, Tensor | None]:
+        return super().batch(rows) if self.faults.keys().isdisjoint(rows) else stacked(self, rows)

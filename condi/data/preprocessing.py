@@ -72,7 +72,7 @@ class Preprocessing(ABC):
 
 @dataclass
 class Features(Preprocessing):
-    """Gives each feature vector as (d,) in float64.
+    """Gives each feature vector as (d,) in float64, or a batch of them as (n, d).
 
     The model's first layer standardises it before rounding to float32, so that a large offset costs
     no digits.

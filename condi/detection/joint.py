@@ -8,6 +8,7 @@ docs/scores.md describes the terms, and docs/results.md how their weights were c
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -144,13 +145,17 @@ class Joint:
             x, inputs = neighbours.directions(clues.inputs), self.inputs
             if "plain neighbour" in self.weights:
                 found["plain neighbour"], _ = neighbours.nearest(clues.inputs, inputs, stored)
-                inputs = neighbours.directions(inputs).float()
+                inputs = self._directions
             found["neighbour"], rows = neighbours.nearest(x, inputs, stored)
             squared = neighbours.to_nearest_class(x, self.class_means, self.whitening)
             found["mahalanobis++"] = squared.sqrt()
         values = torch.stack([found[name] for name in self.weights], 1)
         classes = torch.cat([predicted[:, None], self.labels[rows]], 1)
         return Terms(values, clues.signs, clues.lengths, classes)
+
+    @cached_property
+    def _directions(self) -> Tensor:
+        return neighbours.directions(self.inputs).float()
 
     def calibrate(self, inliers: Terms, labels: Tensor, sizes: Tensor, parts: Terms | None) -> None:
         """From held-out inliers, their classes, each class's number of training rows, and any

@@ -9,6 +9,7 @@ from torch import Tensor
 from condi.data.arrays import Array
 
 MOST_ROWS, MOST_COLUMNS = 10_000, 1024
+_GROUP = 16
 
 
 @lru_cache(2)
@@ -39,18 +40,30 @@ def nearest(x: Tensor, stored: Tensor, skip_itself: bool = False) -> tuple[Tenso
     A product in float32 finds the best few. Those are measured in float64, so that the batch
     changes nothing.
     """
-    closeness = torch.addmm(stored.square().sum(1), x.float(), stored.T, beta=-0.5)
-    few = closeness.topk(min(4, len(stored))).indices
+    closeness = torch.addmm(stored.norm(dim=1).square(), x.float(), stored.T, beta=-0.5)
+    few = _largest(closeness, min(4, len(stored)))
     distances, order = (x[:, None] - stored[few]).norm(dim=2).sort()
     place = min(int(skip_itself), len(stored) - 1)
     return distances[:, place], few.gather(1, order)[:, place:]
+
+
+def _largest(x: Tensor, count: int) -> Tensor:
+    """`topk`'s indices in half its time. They lie in the groups with the largest maxima."""
+    groups = x.shape[1] // _GROUP
+    if groups < count:
+        return x.topk(count).indices
+    best = x[:, : _GROUP * groups].unflatten(1, (_GROUP, groups)).amax(1).topk(count).indices
+    members = best[..., None] + groups * torch.arange(_GROUP, device=x.device)
+    rest = torch.arange(_GROUP * groups, x.shape[1], device=x.device).expand(len(x), -1)
+    candidates = torch.cat([members.flatten(1), rest], 1)
+    return candidates.gather(1, x.gather(1, candidates).topk(count).indices)
 
 
 def auroc_on_a_class_left_out(x: Tensor, labels: Tensor) -> float:
     """How well the distance to the nearest row would tell a new class from the rest."""
     some = slice(None, None, len(x) // 500 + 1)
     distances = torch.cdist(x[some], x)
-    distances[distances <= 1e-5 * distances.median()] = torch.inf  # Itself, and its copies.
+    distances[distances <= 1e-5 * distances[::10].median()] = torch.inf  # Itself, and its copies.
     as_new = distances.masked_fill(labels[some, None] == labels, torch.inf).amin(1)
     is_farther = as_new[as_new.isfinite(), None] > distances.amin(1)
     return float(is_farther.double().mean().nan_to_num())

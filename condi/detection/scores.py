@@ -9,7 +9,7 @@ Conditional Kernel Independence Model", NeurIPS 2022.
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -174,7 +174,9 @@ def learned(statistics: Statistics, logits: Tensor, z: Tensor) -> dict[str, Tens
 
 def moved(fitted: T, device: torch.device) -> T:
     tensors: dict[str, Any] = {
-        k: x.to(device) for k, x in vars(fitted).items() if torch.is_tensor(x)
+        field.name: x.to(device)
+        for field in fields(fitted)
+        if torch.is_tensor(x := getattr(fitted, field.name))
     }
     return replace(fitted, **tensors)
 

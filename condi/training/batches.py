@@ -1,7 +1,7 @@
 """The batches of a run. Each depends only on the seed and its step, so a run can resume exactly."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -79,19 +79,21 @@ class Batches(Dataset[Batch | InputError]):
         if self._outliers is None:
             return Batch(inputs, labels.long())
         size, total = self._settings.outlier_batch_size, len(self._outliers)
-        positions = (divmod(at, total) for at in range(step * size, (step + 1) * size))
-        outliers, _ = self._fetch_shard(
-            self._outliers, [shuffled(total, OUTLIERS, seed, cycle)[at] for cycle, at in positions]
-        )
+        start, end = step * size, (step + 1) * size
+        rows = [
+            shuffled(total, OUTLIERS, seed, cycle)[
+                max(start - cycle * total, 0) : end - cycle * total
+            ]
+            for cycle in range(start // total, (end - 1) // total + 1)
+        ]
+        outliers, _ = self._fetch_shard(self._outliers, np.concatenate(rows))
         if outliers.shape[1:] != inputs.shape[1:]:
             shapes = (tuple(x.shape[1:]) for x in (outliers, inputs))
             raise InputError("an outlier has shape {}, but an inlier {}".format(*shapes))
         outliers = self._distort(outliers) if self._distort else outliers
         return Batch(torch.cat([inputs, outliers]), labels.long())
 
-    def _fetch_shard(
-        self, data: Data, rows: Sequence[int] | NDArray[np.int64]
-    ) -> tuple[Tensor, Tensor | None]:
+    def _fetch_shard(self, data: Data, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor | None]:
         """Loads and augments this process's part of the rows."""
-        inputs, labels = fetch(data, np.array_split(np.asarray(rows), self._world_size)[self._rank])
+        inputs, labels = fetch(data, np.array_split(rows, self._world_size)[self._rank].tolist())
         return self._augment(inputs) if self._augment else inputs, labels

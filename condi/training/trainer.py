@@ -68,6 +68,8 @@ class Trainer:
         }
         if settings.optimizer == "sgd":
             options |= {"momentum": 0.9, "nesterov": True}
+        elif all(p.is_floating_point() and p.is_contiguous() for p in model.parameters()):
+            options["fused"] = True  # On a small model, separate operators take a third of a step.
         kind = torch.optim.SGD if settings.optimizer == "sgd" else torch.optim.Adam
         self.optimizer = kind(model.parameters(), **options)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
@@ -120,18 +122,27 @@ class Trainer:
         Every process then computes the same loss on the whole batch, whichever rows it loaded.
         """
         classes, rows = self.model.head.out_features, len(batch.labels)
-        if len(outside := batch.labels[(batch.labels < 0) | (batch.labels >= classes)]):
-            raise InputError(f"labels must be from 0 to {classes - 1}, got {int(outside[0])}")
+        for label in map(int, batch.labels.aminmax()):
+            if not 0 <= label < classes:
+                raise InputError(f"labels must be from 0 to {classes - 1}, got {label}")
         # One pass for inliers and outliers, so that batch normalisation treats them alike.
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             outputs = self._ddp_model(batch.inputs.to(self.device))
-        joined = torch.cat([x.float() for x in outputs], 1)
-
-        def gathered(part: Tensor) -> Outputs:
-            return Outputs(*gather_rows(part).tensor_split([classes], 1))
-
+        logits, features = (x.float() for x in outputs)
         labels = gather_rows(batch.labels.to(self.device))
-        return gathered(joined[:rows]), labels, gathered(joined[rows:]) if self.term else None
+        if not self.term:
+            return self._gathered(logits, features), labels, None
+        sizes = [rows, len(logits) - rows]
+        inliers, outliers = zip(
+            logits.split_with_sizes(sizes), features.split_with_sizes(sizes), strict=True
+        )
+        return self._gathered(*inliers), labels, self._gathered(*outliers)
+
+    def _gathered(self, logits: Tensor, features: Tensor) -> Outputs:
+        if self._ddp_model is self.model:
+            return Outputs(logits, features)
+        joined = gather_rows(torch.cat([logits, features], 1))  # One exchange for both.
+        return Outputs(*joined.tensor_split([logits.shape[1]], 1))
 
     def check_finite(self) -> None:
         """Raises a FloatingPointError if a weight is not finite, or a buffer holds NaN.

@@ -113,6 +113,15 @@ class Table:
         return ["" if name in MISSING else name for name in names], np.asarray(encoded.indices)
 
     def numbers(self, place: int) -> Numbers:
+        if place not in self._numbers:
+            self._numbers[place] = self._read_numbers(place)
+        return self._numbers[place]
+
+    @cached_property
+    def _numbers(self) -> dict[int, Numbers]:
+        return {}
+
+    def _read_numbers(self, place: int) -> Numbers:
         column, none = self.columns[place], np.zeros(len(self), bool)
         kind = column.type
         if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
