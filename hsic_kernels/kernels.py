@@ -89,7 +89,8 @@ class Precomputed:
 class Radial(ABC):
     """The base class of functions f of s = |a - b|² / sigma². A subclass has to define `value`.
 
-    It runs on the "torch" back end. Its constants are dataclass fields that hold numbers.
+    Its constants are dataclass fields that hold numbers. On the CPU, the fused kernels take a
+    smooth function that levels off. Any other runs on the "torch" back end.
 
     Args:
         sigma: A positive number; a tensor, which gets a gradient, with one element or one for each

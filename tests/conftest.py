@@ -117,17 +117,23 @@ def pytest_collection_finish():
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="Every case on every back end.")
+    parser.addoption("--slow", action="store_true", help="The slow tests, in place of the others.")
     parser.addoption("--sample", action="store_true", help="Thin the main back ends' cases too.")
+
+
+def _is_whole(config):
+    return config.args_source == config.ArgsSource.TESTPATHS and not config.option.keyword
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
     """The whole suite takes two processes, unless -n or a debugger says otherwise. Each takes
     neighbouring tests, which share their fixtures and their exact answers."""
-    options, is_whole = config.option, config.args_source == config.ArgsSource.TESTPATHS
+    options = config.option
     is_free = getattr(options, "numprocesses", 0) is None and not hasattr(config, "workerinput")
-    if is_whole and is_free and INTERPRETED and not (options.usepdb or options.keyword):
-        options.numprocesses, options.dist = min(os.cpu_count(), 2), "worksteal"
+    if _is_whole(config) and is_free and INTERPRETED and not options.usepdb:
+        options.numprocesses = min(os.cpu_count(), 2)
+        options.dist = "loadfile" if options.slow else "worksteal"
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
@@ -145,10 +151,18 @@ def _applies(item):
     return not (marker and variant) or variant.split("-")[0] in marker.args
 
 
+def _is_slow(item):
+    marker = item.get_closest_marker("slow")
+    return bool(marker) and (not marker.args or _variant_of(item) in marker.args)
+
+
 def pytest_collection_modifyitems(config, items):
     """The main back ends get every case, and each other variant that runs on the CPU a quarter of
-    each test's, up to 32. Triton's interpreter takes 0.1 to 1 s a call, so it gets up to 8, and
-    none of the tests that loop over many. So does each variant on the stand-in for CUDA."""
+    each test's, up to 32. Triton's interpreter takes 0.1 to 1 s a call, so it gets up to 2, and
+    none of the tests that loop over many. Each variant on the stand-in for CUDA gets up to 8.
+
+    The whole suite leaves out the slow tests. Files or tests that are asked for by name do not.
+    """
     items[:] = filter(_applies, items)
     if config.getoption("exhaustive"):
         return
@@ -163,12 +177,14 @@ def pytest_collection_modifyitems(config, items):
         slow = (
             ("lengthy", "large") if _on_stand_in(variant) else ("lengthy",) * (variant == "triton")
         )
-        kept = min((len(cases) + 3) // 4, 8 if slow else 32)
+        kept = min((len(cases) + 3) // 4, 2 if variant == "triton" else 8 if slow else 32)
         kept *= not any(map(cases[0].get_closest_marker, slow))
         generator = random.Random(variant + os.environ.get("HSIC_KERNELS_SAMPLE", ""))
         dropped += generator.sample(cases, len(cases) - kept)
-    config.hook.pytest_deselected(items=dropped)
+    if _is_whole(config) or config.getoption("slow"):
+        dropped += [item for item in items if _is_slow(item) != config.getoption("slow")]
     dropped = set(dropped)
+    config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
 

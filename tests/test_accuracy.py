@@ -5,10 +5,22 @@ import pytest
 import torch
 from helpers import KERNELS, assert_close, assert_matches_reference, randn, value_and_gradients
 
-from hsic_kernels import IMQ, Gaussian, Linear, conditional_hsic, gram, hsic, reference
+from hsic_kernels import (
+    IMQ,
+    Distance,
+    Gaussian,
+    Linear,
+    Matern,
+    conditional_hsic,
+    gram,
+    hsic,
+    reference,
+)
 
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 each_estimator = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])
+# On the CPU, rows of up to 8 columns take direct differences, and wider ones a product.
+each_width = pytest.mark.parametrize("d", [5, 11])
 each_hard_input = pytest.mark.parametrize("case", hard_inputs.HARD)
 
 
@@ -112,17 +124,29 @@ def test_one_cancelling_entry_among_others(backend):
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 @pytest.mark.parametrize("kernel", ["gaussian", "imq", "median"])
-def test_scales_whose_squares_leave_float32(backend, kernel, scale):
-    x, y, sigma = hard_inputs.pair(hard_inputs.ordinary, 70, 5)
+@each_width
+def test_scales_whose_squares_leave_float32(backend, d, kernel, scale):
+    x, y, sigma = hard_inputs.pair(hard_inputs.ordinary, 70, d)
     kernel = KERNELS[kernel](sigma * scale)
     assert_matches_reference("hsic", (x * scale, y * scale), backend, kernel=kernel)
 
 
 @pytest.mark.parametrize("kernel", ["gaussian", "imq", "median"])
-def test_rows_near_the_largest_float32(backend, kernel):
-    x, y, sigma = hard_inputs.pair(hard_inputs.ordinary, 70, 5)
+@each_width
+def test_rows_near_the_largest_float32(backend, d, kernel):
+    x, y, sigma = hard_inputs.pair(hard_inputs.ordinary, 70, d)
     x[3], x[4], x[5], x[6] = 3e38, 3e38, -3e38, 1e30
     assert_matches_reference("hsic", (x, y), backend, kernel=KERNELS[kernel](sigma))
+
+
+@each_width
+@pytest.mark.only_on("cpp")
+@pytest.mark.parametrize("kernel", [Gaussian(3.0), Gaussian(), Matern(3.0, 0.5), Distance()])
+@pytest.mark.parametrize("size", [1e-42, 1e-20, 1e15, 1e30])
+def test_one_column_at_the_ends_of_the_range(backend, d, size, kernel):
+    x, y, _ = hard_inputs.pair(hard_inputs.duplicates, 70, d)
+    x[:, 0] = size * (1 + (x[:, 0] > 0) * (size < 1))
+    assert_matches_reference("hsic", (x, y), backend, kernel=kernel)
 
 
 @pytest.mark.large
@@ -135,11 +159,12 @@ def test_a_thousand_equal_classes_add_up_exactly(backend):
 @each_estimator
 @each_kernel
 @pytest.mark.parametrize("constant", [0.0, 0.1, -1e6])
-def test_constant_input_gives_zero(backend, constant, kernel, unbiased):
+@each_width
+def test_constant_input_gives_zero(backend, d, constant, kernel, unbiased):
     kernel = KERNELS[kernel](2.0)
     value, gradients = value_and_gradients(
         lambda x, y: hsic(x, y, kernel, unbiased=unbiased, backend=backend),
-        (torch.full((70, 3), constant), randn(70, 2)),
+        (torch.full((70, d), constant), randn(70, 2)),
     )
     assert value == 0
     assert not any(gradient.any() for gradient in gradients)
@@ -148,9 +173,10 @@ def test_constant_input_gives_zero(backend, constant, kernel, unbiased):
 @each_kernel
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("row", [0, 1, 69])
-def test_input_that_is_not_finite_shows(backend, row, bad, kernel):
+@each_width
+def test_input_that_is_not_finite_shows(backend, d, row, bad, kernel):
     kernel = KERNELS[kernel](2.0)
-    x, y = randn(2, 2, 70, 3)
+    x, y = randn(2, 2, 70, d)
     x[1, row, 2] = bad
     for first, second, unbiased in (x, y, False), (y, x, True):
         value, gradients = value_and_gradients(
@@ -166,8 +192,9 @@ def test_input_that_is_not_finite_shows(backend, row, bad, kernel):
 
 
 @pytest.mark.parametrize("kernel", [Gaussian(3.0), IMQ(3.0)])
-def test_gram_is_symmetric_with_an_exact_diagonal(backend, kernel):
-    k = gram(randn(150, 9) + 50, kernel, backend=backend)
+@each_width
+def test_gram_is_symmetric_with_an_exact_diagonal(backend, d, kernel):
+    k = gram(randn(150, d) + 50, kernel, backend=backend)
     assert torch.equal(k, k.T)
     assert (k.diagonal() == 1).all()
 

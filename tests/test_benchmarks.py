@@ -36,6 +36,7 @@ def test_a_baseline_that_is_another_function_is_refused(monkeypatch):
         contenders.checked(cases.Case(2, 20, 8), torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It turns pytest-benchmark off.
     (tmp_path / "1").mkdir()
@@ -81,6 +82,7 @@ def test_targets_are_judged_and_growth_is_drawn(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["growth.png"]
 
 
+@pytest.mark.slow
 def test_the_overhead_benchmark(tmp_path):
     run_python(
         "-m",
@@ -98,6 +100,7 @@ def test_the_overhead_benchmark(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="builds the stub with gcc")
 @pytest.mark.parametrize(("backend", "launches"), [("cuda", 10), ("triton", 9)])
+@pytest.mark.slow
 def test_the_stub_driver_takes_the_launches(tmp_path, backend, launches):
     if backend == "triton" and not find_spec("triton"):
         pytest.skip("needs Triton")

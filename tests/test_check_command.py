@@ -51,6 +51,7 @@ def results(tmp_path):
     return results
 
 
+@pytest.mark.slow
 def test_the_command_and_a_second_run(tmp_path):
     out = tmp_path / "results.json"
     options = "--stages", "smoke", "--contenders", "torch", "--out", out
@@ -204,6 +205,7 @@ for (job,) in map(json.loads, sys.stdin):
         os.kill(last["process"], 0)
 
 
+@pytest.mark.slow
 def test_one_fault_fails_one_test(tmp_path):
     (file := tmp_path / "test_faults.py").write_text("""
 import os, pytest
@@ -222,6 +224,7 @@ def test_crash(name): os._exit(9)
         assert reason in failure["error"]
 
 
+@pytest.mark.slow
 def test_a_part_of_the_shared_suite(tmp_path):
     arguments = "cpu", "torch", later(), tmp_path / "log", "sample"
     assert suite.run_tests(*arguments) == {"counts": {"passed": 2}}
@@ -270,6 +273,7 @@ def scheduled(results, monkeypatch, outcome=lambda job: {}, jobs=JOBS):
 
 
 def test_the_order_and_what_a_second_run_does(results, monkeypatch):
+    pytest.importorskip("triton")  # The last stage tries its settings.
     failing = Job("sizes", "cuda", "time", plans.case(1, 64, 1))
     order = scheduled(results, monkeypatch, lambda job: {"error": "!"} if job == failing else {})
     stages = list(dict.fromkeys(job.stage for job in order))

@@ -67,6 +67,7 @@ NULLS = {
 
 
 @pytest.mark.parametrize("name", NULLS)
+@pytest.mark.slow
 def test_a_common_cause_is_no_dependence(name):
     random = np.random.default_rng(0)
     found = np.array([pvalue(*NULLS[name](random)) for _ in range(30)])
@@ -166,6 +167,7 @@ def test_errors(n, options, message):
         independence_test(range(n), range(n), **options)
 
 
+@pytest.mark.slow
 def test_pc_recovers_a_known_graph():
     pc = pytest.importorskip("causallearn.search.ConstraintBased.PC").pc
     data = known_graph(np.random.default_rng(0), 500)

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from click.testing import CliRunner
 
@@ -26,6 +27,7 @@ def test_interleaving_takes_turns():
     assert [len(rounds) for rounds in seconds] == [2, 2]
 
 
+@pytest.mark.slow
 def test_the_demo():
     result = CliRunner().invoke(cli.main, ["demo", "--seeds", "1"], catch_exceptions=False)
     assert result.exit_code == 0

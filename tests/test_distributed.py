@@ -10,7 +10,7 @@ from hsic_kernels import HSICLoss, Linear, StreamingCKA, gather_rows, reference
 
 OWN = [randn(8, 4, seed=rank + 1) for rank in (0, 1)]
 
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

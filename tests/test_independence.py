@@ -395,6 +395,7 @@ NULLS = {
         *((case, "features", 100) for case in ("heavy tails", "classes")),
     ],
 )
+@pytest.mark.slow
 def test_the_level_is_right(null_case, method, trials):
     random = np.random.default_rng(0)
     found = np.array(

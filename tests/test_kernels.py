@@ -49,7 +49,7 @@ class RationalQuadratic(Radial):
 FUSED = {
     "laplacian": lambda sigma: Matern(sigma, 0.5),
     "matern-1.5": lambda sigma: Matern(sigma),
-    "matern-2.5": lambda sigma: Matern(sigma, 2.5, scales=(0.5, 3)),
+    "matern-2.5": lambda sigma: Matern(sigma, nu=2.5, scales=(0.5, 3)),
     "distance": lambda sigma: Distance(),
     "scales": lambda sigma: Gaussian(sigma, (0.25, 0.5, 1, 2, 4)),
     "scaled median": lambda sigma: IMQ(scales=(0.1, 10)),
@@ -57,7 +57,7 @@ FUSED = {
 }
 OTHERS = {
     "delta": lambda sigma: Delta(),
-    "own": lambda sigma: RationalQuadratic(sigma, 2.0, scales=(1, 2)),
+    "own": lambda sigma: RationalQuadratic(sigma, alpha=2.0, scales=(1, 2)),
 }
 each_fused = pytest.mark.parametrize("kernel", FUSED)
 each_estimator = pytest.mark.parametrize("unbiased", [False, True], ids=["biased", "unbiased"])

@@ -61,13 +61,14 @@ def test_rows_that_differ_by_the_least_that_float32_can(backend):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_median_inside_a_tight_cluster(backend, seed):
+@pytest.mark.parametrize("d", [6, 12])
+def test_a_median_inside_a_tight_cluster(backend, d, seed):
     # Just over half the pairs lie in one cluster, so a sample may well take the other distances for
     # typical. The rest are a second tight cluster, far from the centre.
-    x = randn(60, 6, seed=seed) * 1e-2
+    x = randn(60, d, seed=seed) * 1e-2
     x[torch.randperm(60, generator=torch.Generator().manual_seed(seed))[:24]] += 1
     assert_rule(x, backend)
-    assert_matches_reference("hsic", (x, x.roll(1, 1) + 1e-2 * randn(60, 6, seed=9)), backend)
+    assert_matches_reference("hsic", (x, x.roll(1, 1) + 1e-2 * randn(60, d, seed=9)), backend)
 
 
 def test_distances_over_many_orders_of_magnitude(backend):
@@ -87,7 +88,7 @@ def sifting(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("case", hard_inputs.HARD)
 def test_cpp_sifts_many_rows_for_the_same_pair(sifting, case, dtype):
-    x = hard_inputs.pair(case, 1601, 2)[0].to(dtype)
+    x = hard_inputs.pair(case, 1601, (2, 9)[hard_inputs.HARD.index(case) % 2])[0].to(dtype)
     found, expected = (sigmas_and_slopes(x[None], name) for name in ("cpp", "torch"))
     assert_close(found[0], expected[0], 1e-12)
     assert_close(found[1], expected[1], 1e-6)
@@ -153,6 +154,16 @@ def test_the_same_where_the_rule_takes_a_sample(default_backend):
         for name, rows in ((default_backend, hot), ("cpp", hot.double()))
     )
     assert_close(got, expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["hsic", "cka", "conditional_hsic"])
+def test_members_whose_distances_can_and_cannot_be_used_again(backend, name):
+    cases = hard_inputs.ordinary, hard_inputs.far_clusters, hard_inputs.huge, hard_inputs.duplicates
+    x, y = (
+        torch.stack([hard_inputs.pair(case, 70, 12)[side] for case in cases]) for side in (0, 1)
+    )
+    assert_matches_reference(name, (x, y), backend, kernel=Gaussian())
+    assert_matches_reference(name, (x[0], y), backend, [True, False], kernel=Gaussian())
 
 
 def test_only_many_ties_cost_float64(default_backend):

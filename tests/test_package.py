@@ -24,6 +24,7 @@ from hsic_kernels.backends.native.cpu import CppProgram
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_report_checks_each_back_end(capsys, monkeypatch):
     if NO_TRITON:
         monkeypatch.setattr(BACKENDS["triton"], "obstacle", lambda device: "left out")
@@ -55,6 +56,7 @@ def test_the_report_catches_a_wrong_back_end(capsys, monkeypatch, factor):
         ("hsic_kernels/_cpu_portable.abi3.so", "does not load"),
     ],
 )
+@pytest.mark.slow
 def test_a_missing_native_library_is_reported_once(tmp_path, file, reason):
     package = Path(hsic_kernels.__file__).parent
     shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("_cpu_*"))
@@ -78,6 +80,7 @@ def test_a_failed_build_leaves_no_older_library(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", ["cpp", "torch"])
+@pytest.mark.slow
 def test_memory_is_far_below_a_gram_matrix(name):
     # One float32 Gram matrix would be 549 MiB.
     script = ROOT / "benchmarks" / "peak_memory.py"

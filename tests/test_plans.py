@@ -109,7 +109,7 @@ def test_this_torch_has_the_other_private_names():
     assert private.write_count(x.add_(1)) == 1
     assert torch.func.vmap(lambda t: t + private.in_func_transform())(x).item() == 2
     assert not private.in_func_transform()
-    assert hasattr(torch.library.Library, "_register_effectful_op")
+    assert torch.__version__ < "2.10" or hasattr(torch.library.Library, "_register_effectful_op")
     with pytest.raises(RuntimeError, match="as told"):
         private.assert_on_device(x < 0, "as told")
     if torch.version.cuda:

@@ -50,6 +50,7 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow("triton")
 def test_first_and_second_derivatives(default_backend, name, kernel):
     def function(x, y, sigma):
         return FUNCTIONS[name](x, y, KERNELS[kernel](sigma), backend=default_backend)
@@ -164,6 +165,7 @@ def mixture(x, bank, sigma, backend):
 @pytest.mark.parametrize(
     ("compiler", "dynamic"), [("inductor", False), ("aot_eager", True), ("eager", None)]
 )
+@pytest.mark.slow("triton")
 def test_compile(default_backend, compiler, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(mixture, fullgraph=True, backend=compiler, dynamic=dynamic)
@@ -285,6 +287,7 @@ MAPPED = {
     "dims", [(0, None, None), (None, 1, None), (None, None, 0), (2, 0, 0)], ids=str
 )
 @pytest.mark.parametrize("name", MAPPED)
+@pytest.mark.slow("triton")
 def test_vmap_and_grad(default_backend, name, dims):
     stacks = randn(3, 40, 4), randn(3, 2, 40, 3, seed=1), torch.tensor([2.0, 3.0, 4.0])
     inputs = [
@@ -352,6 +355,7 @@ EXPORTED = {
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.slow
 def test_one_export_serves_every_n(name, strict):
     class Model(nn.Module):
         def forward(self, x, y):

@@ -49,6 +49,7 @@ def in_parts(spec, inputs, needs, parts):
         ("class_mean", "gaussian", False),
     ],
 )
+@pytest.mark.slow("triton")
 def test_the_parts_add_up(backend, mode, kernel, unbiased, n, parts, dtype):
     x, y, sigma = hard_inputs.pair(
         hard_inputs.far_clusters if n == 200 else hard_inputs.ordinary, n, 64

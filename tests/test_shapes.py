@@ -91,6 +91,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("kernel", ["gaussian", "median", "linear"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow("triton")
 def test_strided_input(backend, layout, kernel):
     x, y = LAYOUTS[layout](), randn(3, 70, 4, seed=1)
     options = {"kernel": KERNELS[kernel](8.0)}

@@ -24,7 +24,7 @@ from hsic_kernels import IMQ, Gaussian, HSICLoss, Linear, Precomputed, cka, hsic
 from hsic_kernels.core.spec import GIVEN, Inputs, Spec
 from hsic_kernels.sharing import costs
 
-pytestmark = pytest.mark.xdist_group("sharing")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -94,6 +94,7 @@ LONG_CALLS = {
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that signals")
 @pytest.mark.parametrize("name", LONG_CALLS)
+@pytest.mark.slow
 def test_a_signal_stops_a_long_call(name):
     """Python runs a handler inside the call or after it. Only the first leaves no result."""
     script = f"""
@@ -134,7 +135,8 @@ def test_a_handler_that_returns_lets_the_call_go_on():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_forked_pool_after_a_call_in_the_parent():
+def test_a_forked_pool_after_a_call_in_the_parent(monkeypatch):
+    monkeypatch.delenv("KMP_INIT_AT_FORK", raising=False)  # See docs/backends.md.
     script = """
 import multiprocessing, torch
 from hsic_kernels import *

@@ -229,6 +229,7 @@ condi.train_files(*sys.argv[1:3], out=sys.argv[3], epochs=6, batch_size=32, devi
 """
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_while_it_saves(tmp_path):
     files = toy_data.training_files(tmp_path, "features")
     done = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *files, tmp_path / "killed"])
@@ -239,6 +240,7 @@ def test_a_process_that_is_killed_while_it_saves(tmp_path):
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_two_processes_go_on_as_one_would(tmp_path):
     files = toy_data.training_files(tmp_path, "features", 50)  # Batches of 15, and 7 outliers.
     options = {

@@ -58,13 +58,14 @@ def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) ->
         return {"whole": 0}
 
     # For all members of x and of y: their tiles, and their median rule.
-    tiles, medians = [], []
+    tiles, medians, searched = [], [], []
     for t, kernel, sigma in zip((x, y), (spec.kernel_x, spec.kernel_y), sigmas, strict=True):
         members, _, d = batch_shape(t)
         d = 0 if kernel == GIVEN else KEY_BYTES if kernel == DELTA else d
         tiles.append(members * n * n * (d + _PADDING + d * _needs_grad(t)))
-        by_median = kernel.metric == "distance" and sigma is None
-        medians.append(by_median * members * min(n, MOST_ROWS) ** 2 * (d + _PADDING) * 0.6)
+        by_median = 1 if kernel.metric == "distance" and sigma is None else 0
+        searched.append(by_median * members)
+        medians.append(searched[-1] * min(n, MOST_ROWS) ** 2 * (d + _PADDING) * 0.6)
     sides = [tiles[0] + medians[0], tiles[1] + medians[1]]
     costs: dict[Route, float] = {}
 
@@ -72,14 +73,14 @@ def estimate(spec: Spec, inputs: Inputs, size: int, shares: list[int] | None) ->
     if not (is_cka and members_x != members_y):
         strips = (n + BLOCK_STEP - 1) // BLOCK_STEP
         part = min(_UNEVEN / size + 1 / max(strips * strips, 1), 1)
-        searches = members_x * (medians[0] > 0) + members_y * (medians[1] > 0)
+        searches = sum(searched)
         searching = sum(medians) * (1 if is_mean else _part(searches, size))
         costs["tiles"] = part * sum(tiles) + searching + prices.byte * 64 * n * outputs
 
     if spec.kernel_x == spec.kernel_y == LINEAR:
         pairs = members_x * members_y if is_mean else outputs
         entries = pairs * width_x * width_y
-        entries += is_cka * (members_x * width_x**2 + members_y * width_y**2)
+        entries += members_x * width_x**2 + members_y * width_y**2 if is_cka else 0
         if (whole := prices.covariance * n * entries) < sum(sides):
             sides = [whole * side / sum(sides) for side in sides]
         if shares and not is_mean and not spec.unbiased:
