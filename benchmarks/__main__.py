@@ -1,6 +1,7 @@
 """Runs the microbenchmarks, and writes their tables and plots.
 
-What follows the options goes to pytest, as in `-k target` for the target shapes alone.
+What follows the options goes to pytest, as in `-k target` for the target shapes alone, or `--avx2`
+to keep our kernels and the peak from using AVX-512.
 """
 
 import json

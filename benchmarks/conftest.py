@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from hsic_kernels import describe_backend
+from hsic_kernels.backends import BACKENDS
+from hsic_kernels.backends.native.cpu import CppBackend
 
 _LINES = pytest.StashKey[list[str]]()
 
@@ -17,6 +19,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--rounds", type=int, default=7)
     parser.addoption("--wide", action="store_true")
     parser.addoption("--features", type=Path)
+    parser.addoption("--avx2", action="store_true")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("avx2"):
+        BACKENDS["cpp"] = CppBackend("avx2")
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,6 @@ from condi import ConditionalILoss
 from condi.reporting import timing
 from hsic_kernels import Gaussian, GramBank, Linear, cka, conditional_hsic, gram, hsic
 
-TARGETS = {"cpp": 2.5, "cuda": 4, "triton": 7}
 Step = Callable[[], object]
 
 
@@ -48,7 +47,7 @@ def step(function: Callable[..., Tensor], x: Tensor, *rest: Any, **options: Any)
 
 
 def calls(backend: str) -> dict[str, Step]:
-    """The kinds of call that have a target."""
+    """Each kind of call, on tiny inputs."""
     torch.manual_seed(0)
     (x, y), (xs, ys), kernel = torch.randn(2, 8, 4), torch.randn(2, 3, 8, 4), Gaussian(3.0)
     ours = partial(step, backend=backend)
@@ -83,7 +82,7 @@ def changing_n(backend: str) -> Step:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--backend", type=click.Choice(list(TARGETS)), default="cpp")
+@click.option("--backend", type=click.Choice(["cpp", "cuda", "triton"]), default="cpp")
 @click.option("--rounds", type=click.IntRange(1), default=41)
 @click.option("--out", type=click.File("x"), help="A new file for the results, as JSON.")
 def main(backend: str, rounds: int, out: Any) -> None:
@@ -104,13 +103,8 @@ def main(backend: str, rounds: int, out: Any) -> None:
                 counter.value = 0
                 call()
                 results[name]["launches"], note = counter.value, f"{counter.value:4} launches"
-            missed = ratio > TARGETS[backend] and "new shape" not in name
-            click.echo(
-                f"{name:30}{ratio:6.2f}{1e6 * median(seconds):7.1f} µs{note}{'  missed' * missed}"
-            )
-    click.echo(
-        f"The empty function takes {1e6 * median(unit):.1f} µs. The target is {TARGETS[backend]}."
-    )
+            click.echo(f"{name:30}{ratio:6.2f}{1e6 * median(seconds):7.1f} µs{note}")
+    click.echo(f"The empty function takes {1e6 * median(unit):.1f} µs.")
     if out:
         machine = {"cpu": cpuinfo.get_cpu_info()["brand_raw"], "python": platform.python_version()}
         about = machine | {

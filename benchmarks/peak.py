@@ -17,12 +17,15 @@ class Work(NamedTuple):
     operations: float
 
 
-def multiply_adds(folder: Path) -> Work:
-    """peak.cpp in float32 on torch's threads. It is built in `folder`, for this very processor."""
+def multiply_adds(folder: Path, avx2: bool = False) -> Work:
+    """peak.cpp in float32 on torch's threads. It is built in `folder`, for this very processor.
+
+    With `avx2`, it is built as for a processor that has nothing wider.
+    """
     source, library = Path(__file__).with_suffix(".cpp"), folder / "peak.so"
     flags = "-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"
     openmp = ["-fopenmp"] * (torch.get_num_threads() > 1)
-    command = *shlex.split(os.environ.get("CXX", "c++")), *flags, *openmp
+    command = *shlex.split(os.environ.get("CXX", "c++")), *flags, *openmp, *["-mno-avx512f"] * avx2
     subprocess.run([*command, source, "-o", library], check=True)
     function = ctypes.CDLL(str(library)).multiply_add
     function.restype = ctypes.c_double

@@ -17,8 +17,6 @@ TITLES = {
     "compiled": "torch.compile",
     "keops": "PyKeOps",
 }
-_SPEEDUPS = {"paper": 15, "eager": 5, "compiled": 4}
-_SHARE, _SCALING = 0.75, 1.8
 
 
 class Results:
@@ -55,26 +53,21 @@ def _lead(record: Record) -> float:
     return min(times for name, times in record["times"].items() if name in BASELINES)
 
 
-def _targets(results: Results) -> Iterator[tuple[str, float, float]]:
-    """What was measured, its figure, and the target for 2 threads of a CPU."""
+def _summary(results: Results) -> Iterator[tuple[str, float]]:
     speed = results.speed
-    for name, target in _SPEEDUPS.items() if speed.keys() >= set(cases.TARGETS) else ():
+    for name in ("paper", "eager", "compiled") if speed.keys() >= set(cases.TARGETS) else ():
         mean = geometric_mean(speed[case]["times"][name] for case in cases.TARGETS)
-        yield f"{TITLES[name]}: speed-up, geometric mean over the target shapes", mean, target
+        yield f"{TITLES[name]}: speed-up, geometric mean over the target shapes", mean
     if "peak" in (shares := speed.get(cases.AT_PEAK, {}).get("shares", {})):
-        yield f"Share of the multiply-add peak at {cases.AT_PEAK}", shares["peak"], _SHARE
+        yield f"Share of the multiply-add peak at {cases.AT_PEAK}", shares["peak"]
     for case, record in speed.items():
         if "one thread" in record["times"]:
             times = record["times"]
             bound = f"the peak's own is {times['peak, one thread'] / times['peak']:.2f}"
-            yield f"Speed-up over one thread at {case}; {bound}", times["one thread"], _SCALING
+            yield f"Speed-up over one thread at {case}; {bound}", times["one thread"]
     if speed:
         worst = min(speed, key=lambda case: _lead(speed[case]))
-        yield (
-            f"Least lead over a baseline in {len(speed)} cases, at {worst}",
-            _lead(speed[worst]),
-            1,
-        )
+        yield (f"Least lead over a baseline in {len(speed)} cases, at {worst}", _lead(speed[worst]))
 
 
 def _speed(title: str, records: dict[Case, Record]) -> list[str]:
@@ -119,11 +112,8 @@ def markdown(results: Results) -> str:
     for limit, name in ("peak", "Multiply-add peak"), ("matmul", "PyTorch's matrix product"):
         if rates := [r["rates"][limit] for r in results.speed.values() if limit in r["rates"]]:
             lines += [f"{name} ({limit}): {median(rates) / 1e9:,.0f} GFLOP/s in float32.", ""]
-    rows = (
-        [what, _figure(found), f"{target}, {'met' if found >= target else 'MISSED'}"]
-        for what, found, target in _targets(results)
-    )
-    lines += _table("Targets", ["", "Measured", "Target for 2 threads of a CPU"], rows)
+    rows = ([what, _figure(found)] for what, found in _summary(results))
+    lines += _table("Summary", ["", "Measured"], rows)
     lines += ["A baseline's column is its time over ours. An error is the larger of the value's"]
     lines += ["and the gradient's, relative, against ours in float64.", ""]
     for name in (*cases.GROUPS, cases.WIDE_GRID):

@@ -21,12 +21,11 @@ from hsic_kernels import Gaussian, cka, hsic, independence_test, pairwise_cka, r
 Report = Callable[[str], None]
 
 
-def line(name: str, ours: list[float], theirs: list[float], target: float) -> str:
+def line(name: str, ours: list[float], theirs: list[float]) -> str:
     ratio = timing.ratio(theirs, ours)
     return (
         f"{name}: {statistics.median(ours) * 1e3:.0f} ms against "
-        f"{statistics.median(theirs) * 1e3:.0f} ms, {ratio:.1f} times. "
-        f"Target {target}: {'met' if ratio >= target else 'MISSED'}"
+        f"{statistics.median(theirs) * 1e3:.0f} ms, {ratio:.1f} times"
     )
 
 
@@ -65,11 +64,11 @@ def test_pairwise_cka(report: Report) -> None:
         float(exact[3, 7]), rel=1e-4
     )
 
-    report(line("20 x 20 layers, pytorch-cka", *timing.interleave(functions, rounds=7), 1))
+    report(line("20 x 20 layers, pytorch-cka", *timing.interleave(functions, rounds=7)))
     report(f"  largest relative errors: {errors[0]:.0e} against {errors[1]:.0e}")
     ours = once(functions[0])
     theirs = once(lambda: [each.cka_base(x, y, unbiased=True) for x in xs for y in ys])
-    report(line("20 x 20 layers, ckatorch", [ours], [theirs], 1))
+    report(line("20 x 20 layers, ckatorch", [ours], [theirs]))
 
 
 def test_permutation(report: Report) -> None:
@@ -85,7 +84,7 @@ def test_permutation(report: Report) -> None:
     before = once(lambda: independence_test(x, y))
     theirs = once(lambda: peer().test(x, y, reps=999, **options))
     after = once(lambda: independence_test(x, y))
-    report(line("999 permutations, n = 2,000, hyppo", [before, after], [theirs] * 2, 20))
+    report(line("999 permutations, n = 2,000, hyppo", [before, after], [theirs] * 2))
 
 
 def test_gamma(report: Report) -> None:
@@ -104,8 +103,8 @@ def test_gamma(report: Report) -> None:
         ],
         rounds=7,
     )
-    report(line("gamma, n = 5,000, causal-learn, its bandwidth", same, theirs, 10))
-    report(line("gamma, n = 5,000, causal-learn, our median rule", median, theirs, 10))
+    report(line("gamma, n = 5,000, causal-learn, its bandwidth", same, theirs))
+    report(line("gamma, n = 5,000, causal-learn, our median rule", median, theirs))
     exact = independence_test(x, y, kernel, seed=0).pvalue
     report(f"  p: {found.pvalue:.3f} against {pvalue:.3f}; by permutation {exact:.3f}")
 

@@ -1,6 +1,6 @@
 """Speed beside the baselines and the machine's limit.
 
-A wrong number fails. A missed target does not: timings depend on the machine and on what else it
+A wrong number fails. A slow one does not: timings depend on the machine and on what else it
 runs. Each test's `extra_info` is what benchmarks/report.py reads.
 """
 
@@ -29,10 +29,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture(scope="session")
-def limits(device: torch.device, tmp_path_factory: pytest.TempPathFactory) -> dict[str, peak.Work]:
+def limits(
+    device: torch.device, tmp_path_factory: pytest.TempPathFactory, pytestconfig: pytest.Config
+) -> dict[str, peak.Work]:
     found = {"matmul": peak.matrix_product(device)}
     if device.type == "cpu":
-        found["peak"] = peak.multiply_adds(tmp_path_factory.mktemp("peak"))
+        found["peak"] = peak.multiply_adds(
+            tmp_path_factory.mktemp("peak"), pytestconfig.getoption("avx2")
+        )
     return found
 
 

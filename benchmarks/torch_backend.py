@@ -19,7 +19,6 @@ from hsic_kernels import IMQ, Gaussian, Linear, conditional_hsic
 from hsic_kernels.backends import BACKENDS
 from hsic_kernels.backends.torch import TorchBackend
 
-TARGET = 1.5
 SHAPES = [  # (classes, n, d)
     *((1, 32, 8), (1, 128, 32), (1, 256, 128), (1, 512, 512), (1, 1000, 2), (1, 2500, 128)),
     *((1, 64, 20_000), (10, 64, 64), (10, 600, 256), (100, 256, 128), (1000, 32, 128)),
@@ -97,10 +96,8 @@ def main(shapes, features, kernels, gpu_route: bool, rounds: int) -> None:
     for shape in shapes or SHAPES:
         found += (row := [measure(shape, *column, rounds) for column in columns])
         click.echo(f"{shape!s:17}" + "".join(f"{value:10.2f}" for value in row))
-    met = sum(value <= TARGET for value in found)
     click.echo(
-        f"The geometric mean is {geometric_mean(found):.2f}, and the worst {max(found):.2f}. "
-        f"{met} of {len(found)} are within {TARGET}."
+        f"The geometric mean is {geometric_mean(found):.2f}, and the worst {max(found):.2f}."
     )
 
 

@@ -62,7 +62,7 @@ def test_features_from_a_file(tmp_path):
             cases.load_features(path)
 
 
-def test_targets_are_judged_and_growth_is_drawn(tmp_path):
+def test_figures_are_summed_up_and_growth_is_drawn(tmp_path):
     def record(index, case):
         times = {contenders.OURS: 1, "paper": 4 ** (1 + index % 2), "eager": 5.5, "compiled": 0.5}
         info = {"case": case, "times": times, "seconds": times, "shares": {"peak": 0.8}}
@@ -76,7 +76,7 @@ def test_targets_are_judged_and_growth_is_drawn(tmp_path):
     records = [record(*item) for item in enumerate(cases.TARGETS)]
     results = report.Results({"machine_info": {"summary": "A processor"}, "benchmarks": records})
     text = report.markdown(results)
-    for verdict in "8.00 | 15, MISSED", "5.50 | 5, met", "0.80 | 0.75, met", "0.50 | 1, MISSED":
+    for verdict in "shapes | 8.00", "shapes | 5.50", "512) | 0.80", ") | 0.50":
         assert verdict in text
     plots.draw(results, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["growth.png"]

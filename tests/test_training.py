@@ -1,5 +1,6 @@
 """The methods, the loop, and its checkpoints."""
 
+import copy
 import re
 import signal
 import subprocess
@@ -339,3 +340,18 @@ def test_a_run_with_a_model_of_ones_own_loads_into_it(tmp_path):
     assert torch.equal(condi.load(tmp_path, train(seed=1).model, "cpu").predict(OUTLIERS), scores)
     with pytest.raises(InputError, match=r"pass one to condi\.load"):
         condi.load(tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_run_whose_adam_was_not_fused_goes_on_as_it_began(precision):
+    settings = replace(SMALL, precision=precision)
+    batches = Batches(INLIERS, OUTLIERS, settings)
+    first, second = (
+        Trainer(condi.models.mlp(6, 8, 3), settings, 4, torch.device("cpu")) for _ in range(2)
+    )
+    first.optimizer = first._new_optimizer(False)
+    first.step(0, batches[0])
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    for trainer in first, second:
+        trainer.step(1, batches[1])
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)

@@ -26,10 +26,11 @@ def seconds(function, rounds=3):
     return min(found)
 
 
-def with_memory(function):
-    """One run's time, and on Linux how far it raises the process's memory."""
+def peak_mebibytes(function):
+    """How far one run raises the process's memory. It is NaN except on Linux."""
     if not (status := Path("/proc/self/status")).exists():
-        return f"{seconds(function, 1):.2g} s"
+        function()
+        return float("nan")
 
     def mebibytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", status.read_text())[1]) / 1024
@@ -37,8 +38,15 @@ def with_memory(function):
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # Memory that earlier calls have freed would hide what this one takes.
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the earlier peak.
-    before, taken = mebibytes("VmRSS"), seconds(function, 1)
-    return f"{taken:.2g} s, {mebibytes('VmHWM') - before:.0f} MiB"
+    before = mebibytes("VmRSS")
+    function()
+    return mebibytes("VmHWM") - before
+
+
+def with_memory(function):
+    taken = []
+    peak = peak_mebibytes(lambda: taken.append(seconds(function, 1)))
+    return f"{taken[0]:.2g} s, {peak:.0f} MiB"
 
 
 def compare(name, ours, rival, theirs, rounds=1):

@@ -62,22 +62,26 @@ class Trainer:
         self.device, self.dtype = device, _precision(settings, device)
         term = methods.build(settings, model.head.out_features, model.head.in_features)
         self.term = term and term.to(device)
-        options: dict[str, Any] = {
-            "lr": settings.learning_rate,
-            "weight_decay": settings.weight_decay,
-        }
-        if settings.optimizer == "sgd":
-            options |= {"momentum": 0.9, "nesterov": True}
-        elif all(p.is_floating_point() and p.is_contiguous() for p in model.parameters()):
-            options["fused"] = True  # On a small model, separate operators take a third of a step.
-        kind = torch.optim.SGD if settings.optimizer == "sgd" else torch.optim.Adam
-        self.optimizer = kind(model.parameters(), **options)
+        self.optimizer = self._new_optimizer(
+            all(p.is_floating_point() and p.is_contiguous() for p in model.parameters())
+        )
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.rank, world_size = rank_and_world_size()
         self._ddp_model: nn.Module = model
         if world_size > 1:  # A pretrained model may have parts that no embedding depends on.
             unused = settings.fine_tune
             self._ddp_model = DistributedDataParallel(model, find_unused_parameters=unused)
+
+    def _new_optimizer(self, fused: bool) -> torch.optim.Optimizer:
+        """Unless Adam is `fused`, it takes a third of a small model's step."""
+        settings, parameters = self.settings, self.model.parameters()
+        options: dict[str, Any] = {
+            "lr": settings.learning_rate,
+            "weight_decay": settings.weight_decay,
+        }
+        if settings.optimizer == "sgd":
+            return torch.optim.SGD(parameters, momentum=0.9, nesterov=True, **options)
+        return torch.optim.Adam(parameters, fused=fused or None, **options)
 
     def step(self, step: int, batch: Batch) -> dict[str, float]:
         """Trains on one batch, and returns the values for the training curves.
@@ -174,6 +178,8 @@ class Trainer:
         return {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A run goes on with the arithmetic that it began with.
+        self.optimizer = self._new_optimizer(state["optimizer"]["param_groups"][0].get("fused"))
         for name, part in self._parts().items():
             if state[name]:  # A gradient scaler that was disabled has saved an empty state.
                 part.load_state_dict(state[name])

@@ -53,6 +53,7 @@ void gram_forward(const Input& input, const std::optional<Estimator>& centring, 
                   const Kept& kept, T* out) {
   const Index n = input.n;
   const Grid grid{n, resources.block};
+  ask_for_huge_pages(out, input.count * n * n * sizeof(T));
   const Index distinct = all_alike(input) ? 1 : input.count;
   const BatchSchedule schedule(ThreadPool::for_job(resources.threads, distinct, n, input.d),
                                distinct, grid.block_tiles(), Pairs<T>::bytes(input, grid));

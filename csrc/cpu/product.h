@@ -75,8 +75,8 @@ HSIC_INLINE void multiply_registers(const T* a, Panels<T> b, Index col, Index ve
   for (; Kind == Terms::paired && k + 3 <= depth; k += 3) {
     each_sum([&](Vec<T>& sum, int r, int v) {
       sum += (left(r, k) - right(v, k + 1)) * (right(v, k) - left(r, k + 1));
+      sum += left(r, k + 2) * right(v, k + 2);
     });
-    each_sum([&](Vec<T>& sum, int r, int v) { sum += left(r, k + 2) * right(v, k + 2); });
   }
 #pragma GCC unroll 2
   for (; k < depth; ++k)
