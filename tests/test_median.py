@@ -210,3 +210,13 @@ def test_the_sample_sees_periodic_and_rare_labels():
     rare = torch.zeros(8, 50_000, 1)
     rare[range(8), range(1000, 1008)] = 0.25
     assert bandwidth.sample(rare).sum((1, 2)).tolist() == [0.25] * 8
+
+
+@pytest.mark.parametrize("d", [3, 12, 70])
+@pytest.mark.parametrize("name", ["hsic", "conditional_hsic", "gram"])
+def test_a_repeated_batch_that_a_hook_copies_for_the_backward_pass(backend, name, d):
+    x, y = (t.expand(3, -1, -1) for t in hard_inputs.pair(hard_inputs.ordinary, 70, d)[:2])
+    inputs = (x,) if name == "gram" else (x, y)
+    assert_matches_reference(name, inputs, backend)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+        assert_matches_reference(name, inputs, backend)

@@ -8,12 +8,13 @@
 #include "../shared/alignment.h"
 #include "backward.h"
 #include "gram.h"
-#include "median.h"
+#include "median_rule.h"
 #include "storage.h"
 
 namespace hsic {
 
-// A problem, and the layout of its workspace.
+// A problem, and the layout of its workspace. That must not depend on strides: a hook on saved
+// tensors may hand the backward pass a copy of an input.
 struct Program {
   Problem problem;
   Index block;
@@ -32,8 +33,7 @@ struct Program {
       const bool averaged = side == 1 && problem.averages();
       const Index bytes = (averaged ? 1 : x.count) * Grid{n, block}.tiles() * kTileSize * size;
       if (bytes > kept_bytes || problem.mode == Mode::median) continue;
-      const bool measures_all = x.by_median() && n <= kMostRows && !problem.tiles.partial() &&
-                                (x.count == 1 || x.batch_stride != 0);
+      const bool measures_all = x.by_median() && n <= kMostRows && !problem.tiles.partial();
       // With few rows or columns, computing a tile again beats moving it through memory.
       const auto worth_it = [&](Index least) { return n >= kTile / 2 && x.d >= least; };
       const bool by_median = measures_all && (averaged ? n <= block : worth_it(kMostDirect + 1));
@@ -132,7 +132,15 @@ class Call {
     const bool averaged = side == 1 && problem_.averages();
     const Kept to = kept<T>(side).to_s ? kept<T>(side) : Kept{};
     const Index ties = median_rule<T>(rows, resources_, sigmas, slopes(side), to, averaged);
-    std::fill(sigmas + rows.count, sigmas + x.count, sigmas[0]);
+    // In a batch of stride 0, the other members get what the first has.
+    for (Index member = rows.count; member < x.count; ++member) {
+      sigmas[member] = sigmas[0];
+      if (slopes(side)) slopes(side).copy_to(member, rows.n, x.d);
+      if (!to.tiles || averaged) continue;
+      const Index size = Grid{x.n, resources_.block}.tiles() * kTileSize;
+      std::copy_n(static_cast<T*>(to.tiles), size, static_cast<T*>(to.tiles) + member * size);
+      to.to_s[member] = to.to_s[0];
+    }
     if (accuracy::ties_need_float64(ties, rows.n)) needs_float64() = 1;
   }
 
@@ -264,7 +272,7 @@ class Call {
     const Operand& x = problem_.operands[side];
     const int* const slots = data_[side].slots;
     for (Index member = 0; member < x.count; ++member) {
-      const MedianSlopes own = slopes(side).of(x.batch_stride ? member : 0, x.sample().n, x.d);
+      const MedianSlopes own = slopes(side).of(member, x.sample().n, x.d);
       for (Index i = 0; i < x.n; ++i) {
         const Index slot = slots ? slots[member * x.n + i] : i;
         if (slot < 0 || !own.tied_rows[slot]) continue;

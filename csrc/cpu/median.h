@@ -6,8 +6,6 @@
 //
 // Many distances do not stay in a cache between passes. A sample then says about where the median
 // is, and one pass keeps only the pairs around there. If it guessed wrong, the passes follow.
-//
-// Once sigma is known, the same tiles can go on to the kernel function, and need no second product.
 #pragma once
 
 #include <array>
@@ -15,7 +13,7 @@
 #include <random>
 
 #include "../shared/problem.h"
-#include "weighted_sum.h"
+#include "pairs.h"
 
 namespace hsic {
 
@@ -28,6 +26,13 @@ struct MedianSlopes {
   explicit operator bool() const { return values; }
   MedianSlopes of(Index member, Index n, Index d) const {
     return values ? MedianSlopes{values + member * n * d, tied_rows + member * n} : *this;
+  }
+
+  // From the first member.
+  void copy_to(Index member, Index n, Index d) const {
+    const MedianSlopes to = of(member, n, d);
+    for (Index i = 0; i < n; ++i)
+      if ((to.tied_rows[i] = tied_rows[i])) std::copy_n(values + i * d, d, to.values + i * d);
   }
 };
 
@@ -413,35 +418,5 @@ class Median {
   std::vector<Index> starts_;
   std::vector<Doubtful> doubtful_;
 };
-
-// Writes the input's `sigmas`, and any `kept` tiles. A mean, if those are `averaged`, must be of
-// one block. Returns the most pairs that were tied with a median, or 0 if no slopes are wanted.
-template <class T>
-Index median_rule(const Input& input, Resources resources, double* sigmas, MedianSlopes slopes,
-                  const Kept& kept, bool averaged) {
-  const Grid grid{input.n, resources.block};
-  const ThreadPool pool = ThreadPool::for_job(resources.threads, input.count, input.n, input.d);
-  const Block whole{{0, input.n}, {0, input.n}, 0};
-  std::optional<WeightedSum<T>> mean;
-  T* const out = static_cast<T*>(kept.tiles);
-  if (out && averaged) mean.emplace(input, grid, pool);
-  const BatchSchedule schedule =
-      mean ? mean->schedule()
-           : BatchSchedule(pool, input.count, grid.block_tiles(), Median<T>::bytes(input, grid));
-  std::vector<Median<T>> workers = schedule.make_workers<Median<T>>(input, grid);
-  const Index size = grid.tiles() * kTileSize;
-  const Buffer<T> scratch(mean ? schedule.workers() * size : 0);
-  schedule.for_each([&](Index w, Index member) {
-    T* const tiles = mean ? &scratch[w * size] : out ? out + member * size : nullptr;
-    const ThreadPool own = schedule.inner();
-    sigmas[member] = workers[w].run(member, slopes.of(member, input.n, input.d), tiles, own);
-    if (tiles) kept.to_s[member] = workers[w].hand_on(member, slopes && !mean, own);
-    if (mean) mean->add_member(w, member, whole, {Stored<T>::pairs, tiles, 0, kept.to_s});
-  });
-  if (mean) mean->finish(whole, nullptr, out);
-  Index ties = 0;
-  for (const Median<T>& worker : workers) ties = std::max(ties, worker.most_ties());
-  return ties;
-}
 
 }  // namespace hsic
