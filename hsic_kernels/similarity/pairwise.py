@@ -48,8 +48,10 @@ class Layers(NamedTuple):
     ) -> "Layers":
         first = _as_layers("xs", xs)
         second = {} if ys is None else _as_layers("ys", ys)
+        model = first["xs[0]"]
         for name, layer in (first | second).items():
-            checks.check_pair(("xs[0]", name), first["xs[0]"], layer, unbiased)
+            if layer is model or layer.shape[0] != model.shape[0] or layer.device != model.device:
+                checks.check_pair(("xs[0]", name), model, layer, unbiased)
         left, right = ([with_float64(x) for x in side.values()] for side in (first, second))
         device = left[0].device
         sigma_x = sigma_y = fixed_sigma("kernel", kernel, device)
@@ -69,7 +71,8 @@ def as_layer(name: str, x: Data) -> Tensor:
     x = checks.as_tensor(name, x)
     if x.dim() > 2 and not torch.compiler.is_compiling() and not x.is_contiguous():
         x = x.permute(0, *sorted(range(1, x.dim()), key=x.stride, reverse=True))
-    checks.check_features(name, x := checks.as_rows(name, x))
+    if x.dim() != 2 or not x.shape[1]:
+        checks.check_features(name, x := checks.as_rows(name, x))
     return x
 
 
