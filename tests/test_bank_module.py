@@ -359,3 +359,14 @@ def test_bad_input_leaves_the_bank_whole(bank, call, message):
         call(bank)
     torch.testing.assert_close(bank.state_dict(), before, rtol=0, atol=0)
     assert_goes_on(bank)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_copy_of_a_large_queue_outlasts_an_enqueue(monkeypatch, compiled, dtype):
+    monkeypatch.setattr("hsic_kernels.bank.operators._NEW_PAGES_FROM", 0)
+    bank, q = GramBank(3, 4, 9, Gaussian()).to(dtype), randn(9, 4).requires_grad_()
+    (expected,) = torch.autograd.grad(reference.conditional_hsic(q, bank.queue.clone()), q)
+    loss = (torch.compile(bank.hsic, backend="aot_eager") if compiled else bank.hsic)(q)
+    bank.enqueue(randn(20, 4, seed=1), random_labels(20, 3))
+    assert_close(torch.autograd.grad(loss, q)[0], expected, 1e-4)

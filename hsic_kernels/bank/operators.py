@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -26,6 +27,7 @@ from hsic_kernels.engine import fallback
 from hsic_kernels.engine.operators import opaque
 
 _KERNEL = "str metric, str function, float[] parameters, float inverse, str backend"
+_NEW_PAGES_FROM = 32 << 20  # Bytes. Smaller blocks are used again by glibc.
 
 # The native kernels release the GIL, and a queue and its sum must change together. A tensor has no
 # place for a lock that the operators could find, so there is one for all banks.
@@ -120,11 +122,19 @@ class Queues:
         return done
 
 
+def _empty_like(queue: Tensor) -> Tensor:
+    """Contiguous. A large one is new memory from the system each time, and faulting that in would
+    take eight times as long as the copy. NumPy asks for huge pages, and torch does not."""
+    if not queue.is_cpu or queue.nbytes < _NEW_PAGES_FROM:
+        return base.allocate(queue, queue.shape, queue.dtype)
+    return torch.from_numpy(np.empty(queue.nbytes, np.uint8)).view(queue.dtype).view(queue.shape)
+
+
 def copy_classes(queue: Tensor, classes: Tensor | None) -> Tensor:
     """Some classes or all, as they are between two enqueues."""
     with _lock:
         if classes is None:
-            return queue.clone(memory_format=torch.contiguous_format)
+            return _empty_like(queue).copy_(queue)
         if classes.is_cpu:
             label_checks.check_now("classes", classes, queue.shape[0])
         return queue.index_select(0, classes.to(queue.device, torch.int64))
