@@ -167,8 +167,7 @@ class StandardiseAndTame(Standardise):
         z = ((x - self.mean) / self.spread).clamp(-1e12, 1e12)  # So that the scores stay finite.
         usual = z.clamp(-USUAL_LIMIT, USUAL_LIMIT)
         # The tolerance finds a code that has been rounded to float32.
-        tolerance = 1e-7 * self.codes.abs().nan_to_num(posinf=0)
-        is_code = ((x[..., None, :] - self.codes).abs() - tolerance).amin(-2) <= 0
+        is_code = torch.isclose(x[..., None, :], self.codes, rtol=1e-7, atol=0).any(-2)
         excess = (z - usual).masked_fill(is_code, 0)
         if self.training or self.often_wild:
             # A usual row's length is about √d. Beyond twice that, the excess grows as log log.

@@ -95,5 +95,5 @@ class Batches(Dataset[Batch | InputError]):
 
     def _fetch_shard(self, data: Data, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor | None]:
         """Loads and augments this process's part of the rows."""
-        inputs, labels = fetch(data, np.array_split(rows, self._world_size)[self._rank].tolist())
+        inputs, labels = fetch(data, np.array_split(rows, self._world_size)[self._rank])
         return self._augment(inputs) if self._augment else inputs, labels
